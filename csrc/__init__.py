@@ -1,0 +1,1 @@
+"""C++ and SYCL sources, compiled on first use."""

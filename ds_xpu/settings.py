@@ -1,0 +1,33 @@
+"""The DS_XPU_* variables, parsed."""
+
+import os
+from pathlib import Path
+
+MAX_HOST_DEVICES = 64
+_YES = ("1", "true", "yes", "on")
+_NO = ("", "0", "false", "no", "off")
+
+
+def flag(name: str) -> bool:
+    value = os.environ.get(name, "")
+    if value.strip().lower() not in _YES + _NO:
+        raise ValueError(f"{name}={value!r} is neither on nor off. Set it to 1 or 0.")
+    return value.strip().lower() in _YES
+
+
+def host_devices() -> int:
+    """How many host devices the user asked for; 0 when host mode is off."""
+    value = os.environ.get("DS_XPU_HOST_DEVICES", "").strip() or "0"
+    if not value.isdecimal() or int(value) > MAX_HOST_DEVICES:
+        raise ValueError(
+            f"DS_XPU_HOST_DEVICES={value!r} is not a number of devices from 0 to "
+            f"{MAX_HOST_DEVICES}."
+        )
+    return int(value)
+
+
+def cache_dir() -> Path:
+    from platformdirs import user_cache_path  # slow to import, and only kernels need it
+
+    chosen = os.environ.get("DS_XPU_CACHE")
+    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("ds_xpu")

@@ -1,0 +1,1 @@
+"""The op builders that DeepSpeed asks the accelerator for."""
