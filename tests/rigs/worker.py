@@ -1,0 +1,48 @@
+"""The script's side of `tests.rigs.launch`: sending results back, and running many scenarios."""
+
+import json
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+RESULTS_VARIABLE = "TEST_RESULTS_FOLDER"
+PATIENCE_SECONDS = 30
+
+
+def report(result):
+    """Make `result` this rank's entry in `Run.results`."""
+    path = Path(os.environ[RESULTS_VARIABLE], f"rank{os.environ.get('RANK', 0)}.json")
+    unfinished = path.with_suffix(".part")
+    unfinished.write_text(json.dumps(result))
+    unfinished.rename(path)
+
+
+def run_scenarios(scenarios):
+    """Call each function of {name: function} in turn. `Run.scenario(name)` has what it returned.
+
+    A scenario that raises on every rank fails alone, and the next one runs.
+    """
+    outcomes = {}
+    for name, scenario in scenarios.items():
+        started = time.monotonic()
+        try:
+            outcomes[name] = {"result": scenario()}
+        except Exception:
+            outcomes[name] = {"error": traceback.format_exc()}
+        report(outcomes)
+        print(f"scenario {name}: {time.monotonic() - started:.1f} s", flush=True)
+        if "error" in outcomes[name] and not _all_ranks_finish(name):
+            sys.exit(f"{outcomes[name]['error']}\nThe other ranks are stuck in {name}.")
+
+
+def _all_ranks_finish(name):
+    folder = Path(os.environ[RESULTS_VARIABLE])
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        finished = sum(name in json.loads(path.read_text()) for path in folder.glob("rank*.json"))
+        if finished == int(os.environ.get("WORLD_SIZE", 1)):
+            return True
+        time.sleep(0.2)
+    return False
