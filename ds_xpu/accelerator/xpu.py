@@ -1,0 +1,71 @@
+"""DeepSpeed's XPU accelerator, with its defects mended."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+from deepspeed.accelerator.xpu_accelerator import XPU_Accelerator
+
+from ds_xpu.accelerator.shared import SharedAccelerator
+from ds_xpu.cluster import devices, rank
+from ds_xpu.cluster.collectives import choose_backend
+from ds_xpu.cluster.placement import Placement
+
+
+class XpuAccelerator(SharedAccelerator, XPU_Accelerator):
+    def _devices(self) -> devices.Devices:
+        return devices.xpu_devices()
+
+    def _backend(self) -> str:
+        return choose_backend(
+            has_xccl=torch.distributed.is_backend_available("xccl"),
+            has_ccl="ccl" in torch.distributed.Backend.backend_list,
+        )
+
+    def _take_device(self, placement: Placement) -> None:
+        rank.take_xpu()
+
+    def is_fp16_supported(self) -> bool:
+        return not self.is_available() or torch.xpu.get_device_properties().has_fp16
+
+    def is_fp64_supported(self) -> bool:
+        return not self.is_available() or torch.xpu.get_device_properties().has_fp64
+
+    def default_stream(self, device_index: int | None = None) -> torch.xpu.Stream:
+        return _initial_stream(self.current_device() if device_index is None else device_index)
+
+    def reset_max_memory_allocated(self, device_index: int | None = None) -> None:
+        torch.xpu.reset_peak_memory_stats(device_index)
+
+    def reset_max_memory_cached(self, device_index: int | None = None) -> None:
+        torch.xpu.reset_peak_memory_stats(device_index)
+
+    def available_memory(self, device_index: int | None = None) -> int:
+        try:
+            return torch.xpu.mem_get_info(device_index)[0]
+        except RuntimeError as error:
+            if "available free memory" not in str(error):
+                raise
+            _warn_of_estimate()
+            return self.total_memory(device_index) - self.memory_reserved(device_index)
+
+    # DeepSpeed's XPU class passes these a device, which torch has deprecated.
+    def _torch_pin_memory(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.pin_memory()
+
+    def _torch_is_pinned(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_pinned()
+
+
+@cache
+def _initial_stream(device_index: int) -> torch.xpu.Stream:
+    """torch.xpu has no name for its default stream, but every thread starts on it."""
+    with ThreadPoolExecutor(1) as new_thread:
+        return new_thread.submit(torch.xpu.current_stream, device_index).result()
+
+
+@cache
+def _warn_of_estimate() -> None:
+    rank.logger.warning(
+        "ds_xpu: this driver cannot report free memory, so the figure leaves out other processes."
+    )

@@ -1,0 +1,106 @@
+"""Which accelerator DeepSpeed gets and why, and the steps that the import hook runs."""
+
+import logging
+import os
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Literal
+
+from ds_xpu import settings
+from ds_xpu.cluster import devices, legacy, pci, rank
+
+logger = logging.getLogger("ds_xpu")
+
+
+@dataclass(frozen=True)
+class Choice:
+    kind: Literal["xpu", "host"] | None  # None leaves DeepSpeed alone
+    reason: str
+
+
+def choose() -> Choice:
+    """Raises ValueError if one of the variables that decide this is malformed."""
+    if asked := _asked_for():
+        return asked
+
+    import torch
+
+    if not torch.xpu._is_compiled():
+        return Choice(None, f"torch {torch.__version__} is not an XPU build")
+    devices.check_filters()
+    if torch.xpu.is_available():
+        return Choice("xpu", f"torch sees {torch.xpu.device_count()} XPU(s)")
+    # Stepping aside here would let a mistyped mask move the job to the CPU.
+    if (filters := devices.filters(os.environ)) and devices.count_unfiltered_xpus():
+        return Choice("xpu", f"this machine has XPUs, though {filters} hides them all")
+    return Choice(None, "torch sees no XPU")
+
+
+def _asked_for() -> Choice | None:
+    if settings.flag("DS_XPU_DISABLE"):
+        return Choice(None, "DS_XPU_DISABLE is set")
+    if (name := os.environ.get("DS_ACCELERATOR", "xpu")) != "xpu":
+        return Choice(None, f"DS_ACCELERATOR={name} names another accelerator")
+    if count := settings.host_devices():
+        return Choice("host", f"DS_XPU_HOST_DEVICES={count} asks for host devices")
+    return None
+
+
+def after_torch(torch: ModuleType) -> None:
+    """Ready a rank, whether or not it goes on to import DeepSpeed.
+
+    This looks for no devices: that would fix the mask, which a script may still want to change.
+    """
+    asked = _asked_for()
+    if not (asked.kind if asked else torch.xpu._is_compiled()):
+        return
+    placement = rank.current_placement()
+    # A scheduler's only task is as likely to be a shell, or to start ranks of its own.
+    if placement is None or (placement.world_size == 1 and placement.launcher != "torch"):
+        return
+    rank.export_variables(placement)
+    if not asked:
+        torch.xpu._lazy_call(rank.take_xpu)
+
+
+def after_deepspeed(real_accelerator: ModuleType) -> None:
+    """Set the accelerator before DeepSpeed binds its op builders, which it does once."""
+    choice = choose()
+    if choice.kind is None:
+        if not _asked_for():
+            _warn_of_unseen_gpu(choice.reason)
+        return
+
+    # Before our classes load, since the ones that they extend import oneCCL's bindings.
+    if blocked := legacy.block_mismatched():
+        _warn_once_per_job("LEGACY", legacy.removal_advice(blocked))
+    if choice.kind == "host":
+        from ds_xpu.accelerator.host import HostAccelerator
+
+        real_accelerator.set_accelerator(HostAccelerator())
+    else:
+        legacy.load_matching()
+        from ds_xpu.accelerator.xpu import XpuAccelerator
+
+        real_accelerator.set_accelerator(XpuAccelerator())
+
+
+def _warn_of_unseen_gpu(reason: str) -> None:
+    import torch
+
+    cards = [gpu for gpu in pci.intel_gpus() if gpu.discrete]
+    if cards and not torch.accelerator.is_available():
+        _warn_once_per_job(
+            "UNSEEN_GPU",
+            f"this machine has an Intel {cards[0].model}, but {reason}, so DeepSpeed will run on "
+            "the CPU. Run ds_xpu_report for the cause and the fix.",
+        )
+
+
+def _warn_once_per_job(topic: str, message: str) -> None:
+    """The runner, the launcher and every worker come through here; children inherit the mark."""
+    mark = f"_DS_XPU_WARNED_{topic}"
+    placement = rank.current_placement()
+    if mark not in os.environ and not (placement and placement.local_rank):
+        logger.warning(f"ds_xpu: {message}")
+    os.environ[mark] = "1"

@@ -1,0 +1,84 @@
+"""Readying a worker: its variables, its device and its cores."""
+
+import logging
+import os
+from functools import cache
+
+from ds_xpu import settings
+from ds_xpu.cluster import binding, defaults
+from ds_xpu.cluster.collectives import transport_variables
+from ds_xpu.cluster.placement import Placement, find_placement, rendezvous_variables
+
+BIND_CPUS = "DS_XPU_BIND_CPUS"
+
+logger = logging.getLogger("ds_xpu")
+
+
+def current_placement() -> Placement | None:
+    return find_placement(defaults.given())
+
+
+def export_variables(placement: Placement) -> None:
+    variables = rendezvous_variables(placement, os.environ) | transport_variables(placement)
+    if settings.host_devices():
+        variables["DPCPP_CPU_NUM_CUS"] = str(_share_threads(placement.local_size or 1))
+    defaults.provide(variables)
+
+
+def take_xpu() -> None:
+    """Make this rank's device the current one, unless the script has picked another."""
+    import torch
+
+    placement = current_placement()  # again, since the script may have set RANK by now
+    if placement is None:
+        return
+    export_variables(placement)
+    if torch.xpu.current_device() == 0 and placement.local_rank < torch.xpu.device_count():
+        torch.xpu.set_device(placement.local_rank)
+    if settings.flag(BIND_CPUS):
+        _bind_near_xpu(placement, torch.xpu.device_count())
+
+
+@cache  # a second call would divide the rank's share again
+def _bind_near_xpu(placement: Placement, count: int) -> None:
+    near = binding.cpus_near_xpus(binding.reachable_gpus())
+    if len(near) != count:
+        logger.warning(
+            f"ds_xpu: {BIND_CPUS} is set, but rank {placement.rank} stays unbound: torch sees "
+            f"{count} XPU(s) and sysfs accounts for {len(near)}."
+        )
+        return
+    ranks = range(max(placement.local_size or count, placement.local_rank + 1))
+    _bind([near[rank % count] for rank in ranks], placement.local_rank)
+
+
+@cache
+def take_host_cores(placement: Placement) -> None:
+    if settings.flag(BIND_CPUS) and placement.local_size:
+        _bind([binding.allowed_cpus()] * placement.local_size, placement.local_rank)
+
+
+def _bind(near: list[binding.Cpus], index: int) -> None:
+    if binding.pinned_by_launcher(len(near)):
+        near, index = [near[index]], 0
+    cpus = binding.share(near, index, binding.allowed_cpus())
+    if near[index] and not cpus & near[index]:
+        logger.warning(
+            "ds_xpu: the CPUs that this rank was given are all far from its GPU. To let ds_xpu "
+            "choose, give the job whole nodes and turn the launcher's own binding off."
+        )
+    binding.bind(cpus)
+    _limit_threads(len(cpus))
+
+
+@cache  # a script may change torch's thread count later, and that must stand
+def _share_threads(local_size: int) -> int:
+    return _limit_threads(binding.fair_thread_count(local_size))
+
+
+def _limit_threads(limit: int) -> int:
+    import torch
+
+    if "OMP_NUM_THREADS" not in os.environ and limit < torch.get_num_threads():
+        torch.set_num_threads(limit)
+    return torch.get_num_threads()

@@ -1,0 +1,72 @@
+"""The import hook: it calls a function of ours right after certain modules load.
+
+Every interpreter runs `install` at start, so this imports nothing that Python has not loaded yet.
+"""
+
+import sys
+
+from ds_xpu.integrations import AFTER_IMPORT
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+_ACTIVATION = {
+    "torch": "ds_xpu.activation:after_torch",
+    "deepspeed.accelerator.real_accelerator": "ds_xpu.activation:after_deepspeed",
+}
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self._searching: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        # Another hook that asks all the finders, as this one does, would otherwise loop with it.
+        if name in self._searching or not (name in _ACTIVATION or name in AFTER_IMPORT):
+            return None
+        self._searching.add(name)
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in _finders())
+            spec = next(filter(None, specs), None)
+        finally:
+            self._searching.remove(name)
+        if spec and spec.loader and not isinstance(spec.loader, _Loader):
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    """Stands in for a module's real loader until the module runs."""
+
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "Any") -> None:
+        name = module.__spec__.name
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for table in _ACTIVATION, AFTER_IMPORT:
+            if name in table:
+                owner, function = table[name].split(":")
+                callback = getattr(__import__(owner, fromlist=[function]), function)
+                # Some modules put another object in their place as they load.
+                callback(sys.modules.get(name, module))
+
+
+def _finders() -> "list[Any]":
+    return [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+
+
+def install() -> None:
+    # Python can read a .pth file twice, as it does in a virtual environment.
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
