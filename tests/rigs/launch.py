@@ -21,7 +21,7 @@ import psutil
 import pytest
 
 from tests.rigs import simulated_xpu
-from tests.rigs.tools import REPO
+from tests.rigs.tools import REPO, TOOLS
 from tests.rigs.worker import RESULTS_VARIABLE
 
 BIN = Path(sys.executable).parent
@@ -78,6 +78,9 @@ def environment(device, devices=2, **simulated):
     variables["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(REPO), os.getenv("PYTHONPATH")]))
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if "CXX" not in variables:
+        variables["CXX"] = str(Path(__file__).with_name("quick-g++"))
+        variables["TORCH_EXTENSIONS_DIR"] = str(TOOLS / f"torch_extensions-{version('torch')}")
     if device == "host":
         return variables | {"DS_XPU_HOST_DEVICES": str(devices)}
     if device == "stock":

@@ -23,4 +23,5 @@ class TorchFinder:
 
 
 if "SIMULATED_XPU" in os.environ:
-    sys.meta_path.insert(0, TorchFinder)
+    # Behind ds_xpu's own hook, which must find the devices in place when it runs.
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), TorchFinder)
