@@ -1,0 +1,66 @@
+// Codes back to values.
+#include "groups.hpp"
+
+struct Dequantize {
+  Groups groups;
+  uint64_t codes, output;
+  uint64_t params;
+  uint64_t minimums;  // of the unsigned format alone
+};
+
+// ZeRO++'s format: signed codes and fp32 Params.
+struct Signed {
+  static constexpr bool kSigned = true;
+  DS_XPU_INLINE static Params params(const Dequantize& a, int64_t group) {
+    return read_params(a.groups, a.params, group);
+  }
+};
+
+// Inference's format: unsigned codes, and in fp16 the minimum and what to divide the codes by.
+struct Unsigned {
+  static constexpr bool kSigned = false;
+  DS_XPU_INLINE static Params params(const Dequantize& a, int64_t group) {
+    return {1.0f / float(global<Fp16>(a.params)[group]), global<Fp16>(a.minimums)[group]};
+  }
+};
+
+template <class Format, class T, int kBits>
+DS_XPU_INLINE void dequantize(const Dequantize& a) {
+  for_each_share(a.groups, [&](const Share& share) {
+    if (share.spare) return;
+    const int64_t size = a.groups.size, start = share.group * size;
+    const uint8_t* codes = global<uint8_t>(a.codes) + (start >> (kBits == 4));
+    T* output = global<T>(a.output) + start;
+    const Params params = Format::params(a, share.group);
+    const auto read = [&](auto access, auto at) {
+      return read_codes<kBits, Format::kSigned>(access, codes, at);
+    };
+    const auto write = [&](auto access, auto at, Values values) {
+      access.write(output + at, narrow<T>(values * params.scale + params.offset));
+    };
+
+    const bool aligned = size % kCodes == 0 && starts_code_pack<kBits>(a.codes);
+    if (!kSolo && aligned && size <= share.team_size * kHeldPacks * kCodes) {
+      const HeldPacks packs(share, size);
+      Values values[kHeldPacks];
+#pragma unroll
+      for (int pack = 0; pack < kHeldPacks; ++pack)
+        values[pack] = read(Whole<kCodes>{}, packs.at[pack]);
+#pragma unroll
+      for (int pack = 0; pack < kHeldPacks; ++pack)
+        if (packs.real[pack]) write(Whole<kCodes>{}, packs.at[pack], values[pack]);
+    } else {
+      for_each_pack<kCodes>(size, aligned, share.lane, share.team_size,
+                            [&](auto access, int64_t at) { write(access, at, read(access, at)); });
+    }
+  });
+}
+
+DS_XPU_KERNEL(dequantize_int8_fp32, Dequantize, dequantize<Signed, float, 8>)
+DS_XPU_KERNEL(dequantize_int4_fp32, Dequantize, dequantize<Signed, float, 4>)
+DS_XPU_KERNEL(dequantize_int8_fp16, Dequantize, dequantize<Signed, Fp16, 8>)
+DS_XPU_KERNEL(dequantize_int4_fp16, Dequantize, dequantize<Signed, Fp16, 4>)
+DS_XPU_KERNEL(dequantize_int8_bf16, Dequantize, dequantize<Signed, Bf16, 8>)
+DS_XPU_KERNEL(dequantize_int4_bf16, Dequantize, dequantize<Signed, Bf16, 4>)
+DS_XPU_KERNEL(dequantize_uint8_fp16, Dequantize, dequantize<Unsigned, Fp16, 8>)
+DS_XPU_KERNEL(dequantize_uint4_fp16, Dequantize, dequantize<Unsigned, Fp16, 4>)

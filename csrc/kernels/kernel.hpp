@@ -1,0 +1,36 @@
+// What every kernel is made of: its declaration, and where a work-item stands.
+//
+// A program is built in one of two layouts. On a GPU, a work-group has many items and each moves
+// 16 bytes at a time. With DS_XPU_SOLO, for a CPU, a work-group is one item that walks a long run
+// in SIMD registers, which spares the gathers that vectorising across items would need.
+#pragma once
+
+#include <cstdint>
+#include <sycl/sycl.hpp>
+
+namespace syclx = sycl::ext::oneapi::experimental;
+
+#ifdef DS_XPU_SOLO
+constexpr bool kSolo = true;
+#define DS_XPU_WORK_GROUP SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::work_group_size<1>))
+#else
+constexpr bool kSolo = false;
+#define DS_XPU_WORK_GROUP
+#endif
+
+// Declares kernel `name`, which hands its one argument to the function given last.
+#define DS_XPU_KERNEL(name, Arguments, ...)                                                        \
+  extern "C" SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::nd_range_kernel<1>)) DS_XPU_WORK_GROUP void \
+  name(Arguments arguments) {                                                                      \
+    __VA_ARGS__(arguments);                                                                        \
+  }
+
+// A call that is left standing passes packs through scratch memory on Xe.
+#define DS_XPU_INLINE [[gnu::always_inline]] inline
+
+DS_XPU_INLINE sycl::nd_item<1> this_item() {
+  return sycl::ext::oneapi::this_work_item::get_nd_item<1>();
+}
+DS_XPU_INLINE int64_t work_group_index() { return this_item().get_group(0); }
+DS_XPU_INLINE int item_index() { return kSolo ? 0 : this_item().get_local_id(0); }
+DS_XPU_INLINE int item_count() { return kSolo ? 1 : this_item().get_local_range(0); }

@@ -1,0 +1,101 @@
+// Puts SPIR-V kernels on a sycl::queue. Host code only, so g++ builds it against the runtime wheel.
+//
+// Every entry returns null or an error message: an exception that escaped would abort Python.
+// Queues and kernels are never freed, since the runtime may be gone before Python's finalizers run.
+#include <cstdint>
+#include <fstream>
+#include <mutex>
+#include <sycl/sycl.hpp>
+
+namespace syclx = sycl::ext::oneapi::experimental;
+
+namespace {
+
+template <class Action>
+const char* guarded(Action action) noexcept {
+  thread_local std::string message;
+  try {
+    action();
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+  } catch (...) {
+    message = "the SYCL runtime threw an unknown exception";
+  }
+  return message.c_str();
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* open_host_queue(sycl::queue** queue) {
+  return guarded([&] {
+    // A context of its own: the platform's default one would start every OpenCL device.
+    const sycl::device cpu(sycl::cpu_selector_v);
+    *queue = new sycl::queue(sycl::context(cpu), cpu, sycl::property::queue::in_order());
+  });
+}
+
+const char* describe_device(sycl::queue* queue, int64_t* compute_units, int64_t* max_items) {
+  return guarded([&] {
+    const auto device = queue->get_device();
+    *compute_units = device.get_info<sycl::info::device::max_compute_units>();
+    *max_items = device.get_info<sycl::info::device::max_work_group_size>();
+  });
+}
+
+const char* load_kernel(sycl::queue* queue, const std::byte* spirv, int64_t size, const char* name,
+                        sycl::kernel** kernel) {
+  return guarded([&] {
+    const auto device = queue->get_device();
+    std::vector<std::string> options;
+    // Without this, Arc wraps offsets at 4 GB and reports nothing. The CPU device refuses it.
+    if (device.is_gpu()) options.push_back("-cl-intel-greater-than-4GB-buffer-required");
+    auto source = syclx::create_kernel_bundle_from_source(
+        queue->get_context(), syclx::source_language::spirv, std::vector(spirv, spirv + size));
+    auto built = syclx::build(source, {device}, syclx::properties{syclx::build_options(options)});
+    *kernel = new sycl::kernel(built.ext_oneapi_get_kernel(name));
+  });
+}
+
+// Every kernel takes one struct by value, so the compiler cannot drop or shift an argument.
+const char* launch_kernel(sycl::queue* queue, sycl::kernel* kernel, const void* arguments,
+                          int64_t size, int64_t work_groups, int64_t items) {
+  return guarded([&] {
+    static std::mutex setting_arguments;  // they are state of the kernel, which threads share
+    std::unique_lock lock(setting_arguments);
+    auto done = queue->submit([&](sycl::handler& handler) {
+      handler.set_arg(0, syclx::raw_kernel_arg(arguments, size));
+      handler.parallel_for(sycl::nd_range<1>(work_groups * items, items), *kernel);
+    });
+    lock.unlock();
+    // On a GPU the stream orders later work. Torch's CPU code knows no stream.
+    if (queue->get_device().is_cpu()) done.wait_and_throw();
+  });
+}
+
+#ifdef DS_XPU_RUNTIME_COMPILER
+const char* compile_source(const char* text, const char** options, int64_t option_count,
+                           const char* output) {
+  return guarded([&] {
+    // SPIR-V is the same for every device, so leave the GPUs alone where there is a choice.
+    const sycl::device device([](const sycl::device& any) { return any.is_cpu() ? 1 : 0; });
+    auto source = syclx::create_kernel_bundle_from_source(
+        sycl::context(device), syclx::source_language::sycl, std::string(text));
+    const syclx::build_options flags(std::vector<std::string>(options, options + option_count));
+    const auto compiled = syclx::compile(source, syclx::properties{flags});
+    if (std::distance(compiled.begin(), compiled.end()) != 1)
+      throw std::runtime_error("the compiler split the program into several images");
+    // The image is SPIR-V already. Building it for this device first would only cost time.
+    const auto spirv =
+        compiled.begin()->ext_oneapi_get_backend_content<sycl::bundle_state::executable>();
+    std::ofstream file;
+    file.exceptions(std::ios::failbit | std::ios::badbit);
+    file.open(output, std::ios::binary);
+    file.write(reinterpret_cast<const char*>(spirv.data()), spirv.size());
+    file.close();
+  });
+}
+#endif
+}

@@ -1,0 +1,19 @@
+"""The SYCL kernels as functions on tensors. docs/kernels.md is their manual."""
+
+from ds_xpu.ops.adam import adam_step
+from ds_xpu.ops.dequantizer import dequantize, dequantize_unsigned
+from ds_xpu.ops.lamb import lamb_step
+from ds_xpu.ops.lion import lion_step
+from ds_xpu.ops.quantizer import quantize, swizzle_quant
+from ds_xpu.ops.reduction import quantized_reduction
+
+__all__ = [
+    "adam_step",
+    "dequantize",
+    "dequantize_unsigned",
+    "lamb_step",
+    "lion_step",
+    "quantize",
+    "quantized_reduction",
+    "swizzle_quant",
+]

@@ -1,0 +1,35 @@
+"""Argument checks that the ops share. A kernel trusts its pointers, so these come first."""
+
+from collections.abc import Collection
+
+import torch
+
+from ds_xpu.runtime.queues import OPENERS
+
+# The float types that kernels are built for, by their suffix in a kernel's name.
+FLOAT_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+def check_tensor(
+    name: str,
+    tensor: torch.Tensor,
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} is {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
+    if device is None and tensor.device.type not in OPENERS:
+        raise ValueError(f"{name} is on {tensor.device}, but the kernels run on xpu and cpu")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {device}")
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{name} is {tensor.layout}, but must be dense")
+    if not tensor.data_ptr() and tensor.numel():
+        raise ValueError(f"{name} has no memory of its own: pass the plain local tensor")
+
+
+def check_count(name: str, value: int) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}")

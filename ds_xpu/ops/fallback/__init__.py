@@ -1,0 +1,1 @@
+"""The kernels' arithmetic in torch ops, for machines where no kernel can be built."""

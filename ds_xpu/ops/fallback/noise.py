@@ -1,0 +1,31 @@
+"""Stochastic rounding with the noise of csrc/kernels/noise.hpp."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Word = TypeVar("Word", int, Tensor)
+_WORD = 0xFFFFFFFF
+
+
+def _scramble(x: Word) -> Word:
+    x = x & _WORD
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _WORD
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _WORD
+    return x ^ (x >> 16)
+
+
+def draws(seed: int, step: int, start: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Three draws of 16 bits for each element of `like`, which are elements `start` onwards."""
+    element = torch.arange(start, start + like.numel(), device=like.device)
+    key = _scramble(_scramble(seed) + step)
+    upper_key = _scramble(_scramble((seed >> 32) ^ key) + (element >> 32))
+    hashed = _scramble(element ^ key)
+    rehashed = _scramble(hashed + upper_key)
+    return rehashed >> 16, rehashed & 0xFFFF, hashed >> 16
+
+
+def round_to_bf16(values: Tensor, noise: Tensor) -> Tensor:
+    rounded = ((values.view(torch.int32) + noise.int()) & -0x10000).view(torch.float32)
+    return torch.where(values.isnan(), values, rounded)

@@ -1,0 +1,96 @@
+"""Quantization groups and their launch plan: csrc/kernels/groups.hpp, seen from the host."""
+
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ds_xpu.ops.checks import check_count, check_tensor
+from ds_xpu.runtime import kernels
+
+MAX_GROUPS = 2**31 - 1
+
+_GROUPS = struct.Struct("q 4i")
+_PACK = 8
+_HELD_ELEMENTS = 4 * _PACK
+_SOLO_RUN = 65536
+
+
+class Groups(NamedTuple):
+    """Equal, consecutive runs of a flattened tensor, and how they are coded."""
+
+    number: int
+    size: int
+    bits: int
+    symmetric: bool
+
+    @property
+    def code_bytes(self) -> int:
+        return self.number * self.size * self.bits // 8
+
+    @property
+    def params_shape(self) -> tuple[int, int]:
+        return self.number, 1 if self.symmetric else 2
+
+
+def codes_per_byte(bits: int) -> int:
+    if bits not in (4, 8):
+        raise ValueError(f"bits must be 4 or 8, not {bits!r}")
+    return 8 // bits
+
+
+def split(elements: int, number: int, bits: int, symmetric: bool, name: str = "groups") -> Groups:
+    """`name` is the argument that `number` came from, for messages."""
+    check_count(name, number)
+    if number > MAX_GROUPS:
+        raise ValueError(f"{name}={number} is past the limit of {MAX_GROUPS}")
+    if not elements or elements % number:
+        raise ValueError(f"{elements} elements do not split into {name}={number} equal groups")
+    size = elements // number
+    if size % codes_per_byte(bits):
+        raise ValueError(
+            f"{name}={number} gives groups of {size}, but bits=4 needs an even group size"
+        )
+    return Groups(number, size, bits, bool(symmetric))
+
+
+def check_params(params: Tensor, groups: Groups, device: torch.device) -> None:
+    check_tensor("params", params, [torch.float32], device)
+    number, columns = groups.params_shape
+    if params.numel() != number * columns:
+        kind = "symmetric" if groups.symmetric else "asymmetric"
+        raise ValueError(
+            f"params has {params.numel()} values, but {number} {kind} groups need {number * columns}"
+        )
+
+
+def scaled_last_dimension(name: str, tensor: Tensor, times: int, over: int) -> tuple[int, ...]:
+    *leading, last = tensor.shape or (1,)
+    if last * times % over:
+        raise ValueError(f"{name}'s last dimension is {last}, but must be a multiple of {over}")
+    return (*leading, last * times // over)
+
+
+class Teams:
+    """Gives each group the fewest work-items that can hold it in registers, or else all."""
+
+    def __init__(self, device: torch.device, groups: Groups) -> None:
+        geometry = kernels.geometry(device)
+        self._items = geometry.items
+        needed = -(-groups.size // _HELD_ELEMENTS)
+        shift = min((needed - 1).bit_length(), self._items.bit_length() - 1)
+        if geometry.solo:
+            per_core = -(-groups.number // geometry.compute_units)
+            per_work_group = min(-(-_SOLO_RUN // groups.size), per_core)
+        else:
+            per_work_group = self._items >> shift
+        self.can_hold = not geometry.solo and needed <= self._items and groups.size % _PACK == 0
+        self._work_groups = -(-groups.number // per_work_group)
+        self._head = _GROUPS.pack(
+            groups.size, groups.number, shift, per_work_group, groups.symmetric
+        )
+
+    def launch(self, kernel: kernels.Kernel, rest: bytes) -> None:
+        """`rest` is what follows Groups in the kernel's argument."""
+        kernel.launch(self._head + rest, self._work_groups, self._items)

@@ -1,0 +1,81 @@
+"""Kernels that are loaded and ready to launch, once for each device."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from ds_xpu.runtime.errors import KernelError, KernelUnavailable
+from ds_xpu.runtime.programs import Program
+from ds_xpu.runtime.queues import OPENERS, Geometry, Queue
+
+T = TypeVar("T")
+
+_outcomes: dict[Hashable, Any] = {}
+_launches: Counter[str] = Counter()
+_loading = threading.RLock()
+_forked_while_running = False
+
+
+class Kernel(NamedTuple):
+    name: str
+    queue: Queue
+    handle: Any
+
+    def launch(self, arguments: bytes, work_groups: int, items: int) -> None:
+        self.queue.launch(self.handle, arguments, work_groups, items)
+        _launches[self.name] += 1
+
+
+def launch_counts() -> Counter[str]:
+    """How often this process has launched each kernel."""
+    return _launches.copy()
+
+
+def geometry(device: torch.device) -> Geometry:
+    return _queue(device).geometry
+
+
+def load(device: torch.device, stem: str, name: str) -> Kernel:
+    """Kernel `name` of csrc/kernels/`stem`.cpp."""
+
+    def load_it() -> Kernel:
+        queue = _queue(device)
+        return Kernel(name, queue, queue.load(Program(stem, queue.geometry.solo), name))
+
+    return _once((device, name), load_it)
+
+
+def _queue(device: torch.device) -> Queue:
+    return _once(device, lambda: OPENERS[device.type](device))
+
+
+def _once(key: Hashable, make: Callable[[], T]) -> T:
+    """Remembers failures too: a build that failed would otherwise be retried at every step."""
+    if _forked_while_running:
+        raise KernelUnavailable(
+            "this process was forked after SYCL had started, and the runtime's threads do not "
+            "survive that. Use multiprocessing's 'spawn' start method"
+        )
+    if key not in _outcomes:
+        with _loading:
+            try:
+                if key not in _outcomes:
+                    _outcomes[key] = make()
+            except KernelError as error:
+                _outcomes[key] = error
+    outcome = _outcomes[key]
+    if isinstance(outcome, KernelError):
+        raise KernelUnavailable(str(outcome))
+    return outcome
+
+
+def _note_fork() -> None:
+    global _forked_while_running
+    _forked_while_running |= any(not isinstance(made, KernelError) for made in _outcomes.values())
+
+
+os.register_at_fork(after_in_child=_note_fork)

@@ -1,0 +1,79 @@
+"""The queue that owns a tensor, and what a launch plan needs to know of its device."""
+
+from collections.abc import Callable
+from ctypes import byref, c_int64, c_void_p
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from ds_xpu.runtime import spirv
+from ds_xpu.runtime.errors import KernelError
+from ds_xpu.runtime.install import find_runtime
+from ds_xpu.runtime.launcher import launcher
+from ds_xpu.runtime.programs import Program, build
+
+
+class Geometry(NamedTuple):
+    solo: bool  # one item in a work-group, for CPUs: see kernel.hpp
+    compute_units: int
+    max_items: int
+
+    @property
+    def items(self) -> int:
+        """Work-items in a work-group."""
+        return 1 if self.solo else min(self.max_items, 256)
+
+
+class Queue(Protocol):
+    geometry: Geometry
+
+    def load(self, program: Program, name: str) -> Any: ...
+
+    def launch(self, kernel: Any, arguments: bytes, work_groups: int, items: int) -> None: ...
+
+
+class SyclQueue:
+    """A device's queue. `address` is asked at every launch, as the current stream changes."""
+
+    def __init__(self, address: Callable[[], int], solo: bool) -> None:
+        self._address = address
+        compute_units, max_items = c_int64(), c_int64()
+        launcher().describe_device(address(), byref(compute_units), byref(max_items))
+        self.geometry = Geometry(solo, compute_units.value, max_items.value)
+
+    def load(self, program: Program, name: str) -> c_void_p:
+        module = spirv.only_kernel(build(program), name)
+        symbol, kernel = f"{spirv.SYMBOL_PREFIX}{name}".encode(), c_void_p()
+        launcher().load_kernel(self._address(), module, len(module), symbol, byref(kernel))
+        return kernel
+
+    def launch(self, kernel: c_void_p, arguments: bytes, work_groups: int, items: int) -> None:
+        queue = self._address()
+        launcher().launch_kernel(queue, kernel, arguments, len(arguments), work_groups, items)
+
+
+@cache
+def host_queue() -> int:
+    """An in-order queue on Intel's OpenCL CPU device, which takes torch's pointers as they are."""
+    queue = c_void_p()
+    with find_runtime().cpu_device_visible():
+        library = launcher()
+        try:
+            library.open_host_queue(byref(queue))
+        except KernelError as error:
+            raise KernelError(
+                "SYCL sees no CPU device. It needs ds_xpu's `host` extra, and neither "
+                f"ONEAPI_DEVICE_SELECTOR nor OCL_ICD_FILENAMES may hide it ({error})"
+            ) from error
+    return queue.value or 0
+
+
+def _open_xpu(device: torch.device) -> Queue:
+    return SyclQueue(lambda: torch.xpu.current_stream(device).sycl_queue, solo=False)
+
+
+OPENERS: dict[str, Callable[[torch.device], Queue]] = {
+    "cpu": lambda device: SyclQueue(host_queue, solo=True),
+    "xpu": _open_xpu,
+}

@@ -1,0 +1,108 @@
+"""What DeepSpeed asks of an op builder, for each of the three providers."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from ds_xpu.op_builder.support import OPS, Op
+from ds_xpu.runtime.errors import KernelError
+from ds_xpu.runtime.launcher import host_compiler
+
+
+class Builder:
+    op: Op
+    NAME: str
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or self.NAME
+
+    def absolute_name(self) -> str:
+        return f"ds_xpu.op_builder.{self.NAME}"
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        """Every init_distributed asks every builder, so this starts no runtime and builds nothing."""
+        return True
+
+
+class SyclBuilder(Builder):
+    def load(self, verbose: bool = False) -> Any:
+        """The module of this package that has the op's name. Kernels are built at their first call."""
+        return import_module(self.absolute_name())
+
+
+class FlashAttentionAdapter(Builder):
+    def load(self, verbose: bool = False) -> Any:
+        """The stock builder's load() takes no `verbose`, which DeepSpeed's callers pass."""
+        return import_module("deepspeed.ops.op_builder.xpu").FlashAttentionBuilder().load()
+
+
+class HostBuilder(Builder):
+    """DeepSpeed's own g++ builder, behind checks that name what is missing."""
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        return self._missing_tool() is None
+
+    def load(self, verbose: bool = False) -> Any:
+        if missing := self._missing_tool():
+            raise RuntimeError(f"DeepSpeed's {self.NAME} op cannot be built: {missing}.")
+        package = "utils" if self.NAME == "utils" else "cpu"
+        builder = getattr(import_module(f"deepspeed.ops.op_builder.{package}"), self.op.builder)
+        with _ninja_on_path():
+            return builder().load(verbose=verbose)
+
+    def _missing_tool(self) -> str | None:
+        try:
+            compiler = host_compiler()
+        except KernelError as error:
+            return str(error)
+        if self.NAME == "async_io" and not _finds_header(compiler, "libaio.h"):
+            return (
+                "NVMe offload needs libaio's headers. Install libaio-dev (libaio-devel on RHEL "
+                "and SUSE), or point CFLAGS and LDFLAGS at your own copy"
+            )
+        return None
+
+
+class NotImplementedBuilder(Builder):
+    NAME = "deepspeed_not_implemented"
+    op = Op("", NAME, "unavailable", "use torch's own ops; ds_xpu_report lists the ops there are")
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        return False
+
+    def load(self, verbose: bool = False) -> Any:
+        raise NotImplementedError(
+            f"DeepSpeed's {self.NAME} op is not available on Intel GPUs. Instead: {self.op.note}."
+        )
+
+
+def make_builder_class(class_name: str) -> type[Builder]:
+    op = OPS.get(class_name) or NotImplementedBuilder.op._replace(name=class_name)
+    bases = {"ds_xpu": SyclBuilder, "deepspeed": HostBuilder, "unavailable": NotImplementedBuilder}
+    base = FlashAttentionAdapter if op.name == "flash_attn" else bases[op.provider]
+    return type(class_name, (base,), {"op": op, "NAME": op.name})
+
+
+def _finds_header(compiler: list[str], header: str) -> bool:
+    flags = shlex.split(os.environ.get("CFLAGS", ""))
+    command = [*compiler, *flags, "-E", "-xc", "-include", header, os.devnull]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+@contextmanager
+def _ninja_on_path() -> Iterator[None]:
+    """torch looks for ninja on PATH, where it is not when ssh starts a rank outside its venv."""
+    if shutil.which("ninja"):
+        yield
+        return
+    path = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = f"{path}{os.pathsep}{import_module('ninja').BIN_DIR}"
+    try:
+        yield
+    finally:
+        os.environ["PATH"] = path

@@ -1,0 +1,22 @@
+"""A builder class for every name that DeepSpeed may ask for."""
+
+from functools import cache
+
+from ds_xpu.op_builder import builder
+from ds_xpu.op_builder.support import OPS
+
+
+@cache
+def _builder_class(class_name: str) -> type[builder.Builder]:
+    if class_name == "NotImplementedBuilder":
+        return builder.NotImplementedBuilder
+    return builder.make_builder_class(class_name)
+
+
+def builder_class(class_name: str, on_gpu: bool = True) -> type[builder.Builder]:
+    return _builder_class(class_name)
+
+
+def __dir__() -> list[str]:
+    """DeepSpeed lists the ops, as ds_report shows them, from the names in this package's modules."""
+    return list(OPS)
