@@ -25,7 +25,7 @@ def choose() -> Choice:
 
     import torch
 
-    if not torch.xpu._is_compiled():
+    if not _is_xpu_build(torch):
         return Choice(None, f"torch {torch.__version__} is not an XPU build")
     devices.check_filters()
     if torch.xpu.is_available():
@@ -46,13 +46,18 @@ def _asked_for() -> Choice | None:
     return None
 
 
+def _is_xpu_build(torch: ModuleType) -> bool:
+    # This runs inside every `import torch`, so it must hold for releases without torch.xpu too.
+    return getattr(getattr(torch, "_C", None), "_has_xpu", False)
+
+
 def after_torch(torch: ModuleType) -> None:
     """Ready a rank, whether or not it goes on to import DeepSpeed.
 
     This looks for no devices: that would fix the mask, which a script may still want to change.
     """
     asked = _asked_for()
-    if not (asked.kind if asked else torch.xpu._is_compiled()):
+    if not (asked.kind if asked else _is_xpu_build(torch)):
         return
     placement = rank.current_placement()
     # A scheduler's only task is as likely to be a shell, or to start ranks of its own.

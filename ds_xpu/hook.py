@@ -37,7 +37,7 @@ class _Finder:
         finally:
             self._searching.remove(name)
         if spec and spec.loader and not isinstance(spec.loader, _Loader):
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader)
         return spec
 
 

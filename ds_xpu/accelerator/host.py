@@ -18,7 +18,7 @@ class HostAccelerator(SharedAccelerator, CPU_Accelerator):
         return "gloo"
 
     def _take_device(self, placement: Placement) -> None:
-        rank.take_host_cores(placement)
+        rank.take_host_device(placement)
 
     def device(self, device_index: int | None = None) -> torch.device:
         return torch.device("cpu")

@@ -57,15 +57,14 @@ class SharedAccelerator(DeepSpeedAccelerator):
         return self._backend()
 
     def _prepare_for_group(self, placement: Placement) -> None:
-        ranks = placement.local_size or placement.local_rank + 1
+        ranks = placement.least_local_size
         self._devices().require(ranks, f"The job has {ranks} ranks here, which share one mask")
-        rank.export_variables(placement)
+        self._take_device(placement)
         if "MASTER_ADDR" not in environ and not find_spec("mpi4py"):
             rank.logger.warning(
                 "ds_xpu: this job spans nodes, and nothing says where rank 0 is. "
                 "Export MASTER_ADDR as the name of the first node."
             )
-        self._take_device(placement)
 
     def visible_devices_envs(self) -> list[str]:
         return [_SLOTS, MASK]
@@ -86,7 +85,7 @@ class SharedAccelerator(DeepSpeedAccelerator):
         # Builders import DeepSpeed, which is only half loaded when the accelerator is made.
         from ds_xpu.op_builder.catalog import builder_class
 
-        return builder_class(class_name, on_gpu=self.device_name() == "xpu")
+        return builder_class(class_name)
 
     def create_op_builder(self, class_name: str) -> Any:
         return self.get_op_builder(class_name)()

@@ -19,7 +19,7 @@ class XpuAccelerator(SharedAccelerator, XPU_Accelerator):
     def _backend(self) -> str:
         return choose_backend(
             has_xccl=torch.distributed.is_backend_available("xccl"),
-            has_ccl="ccl" in torch.distributed.Backend.backend_list,
+            has_ccl=torch.distributed.is_backend_available("ccl"),
         )
 
     def _take_device(self, placement: Placement) -> None:

@@ -1,6 +1,10 @@
 """The backend for collectives on XPUs, and the environment that oneCCL needs beneath it."""
 
 import os
+from collections.abc import Collection, Mapping
+from importlib import metadata
+from itertools import cycle, islice
+from pathlib import Path
 
 from ds_xpu.cluster.placement import Placement
 
@@ -26,16 +30,38 @@ def choose_backend(*, has_xccl: bool, has_ccl: bool) -> str:
     )
 
 
-def transport_variables(placement: Placement) -> dict[str, str]:
+def transport_variables(
+    placement: Placement, given: Mapping[str, str], cpus: Collection[int]
+) -> dict[str, str]:
+    """Defaults for a rank that may run on `cpus`, where the site has set `given`."""
     variables = {}
-    # oneCCL's MPI transport is Intel MPI, which only these launchers can start.
-    if placement.launcher not in ("hydra", "pals"):
+    # oneCCL prefers Intel MPI, which aborts under other launchers. Sites that want it set these.
+    if not given.keys() & {"CCL_PROCESS_LAUNCHER", "CCL_KVS_MODE"}:
         variables["CCL_ATL_TRANSPORT"] = "ofi"
     if placement.local_size:
         variables["CCL_PROCESS_LAUNCHER"] = "none"
         variables["CCL_LOCAL_RANK"] = str(placement.local_rank)
         variables["CCL_LOCAL_SIZE"] = str(placement.local_size)
+        # oneCCL pins each rank's thread to one of the machine's last CPUs, allowed or not.
+        if len(cpus) < (os.cpu_count() or 0) and "CCL_WORKER_COUNT" not in given:
+            last_first = islice(cycle(sorted(cpus, reverse=True)), placement.local_size)
+            variables["CCL_WORKER_AFFINITY"] = ",".join(map(str, last_first))
     if placement.single_node:
         # Left alone, oneCCL skips loopback and can wait forever on a VPN or a container bridge.
         variables |= dict.fromkeys(("CCL_KVS_IFACE", "FI_TCP_IFACE", "GLOO_SOCKET_IFNAME"), "lo")
+
+    # A site's oneCCL brings its own libfabric. The one from pip cannot find its providers.
+    if not given.keys() & {"CCL_ROOT", "FI_PROVIDER_PATH"} and (providers := _wheel_providers()):
+        variables["FI_PROVIDER_PATH"] = str(providers)
+        if placement.single_node:
+            variables["FI_PROVIDER"] = "tcp"
     return variables
+
+
+def _wheel_providers() -> Path | None:
+    try:
+        site_packages = Path(str(metadata.distribution("impi-rt").locate_file("")))
+    except metadata.PackageNotFoundError:
+        return None
+    folder = site_packages.parent.parent / "libfabric"
+    return folder if (folder / "libtcp-fi.so").exists() else None

@@ -69,6 +69,8 @@ def check_filters() -> None:
     masks.parse_mask(os.environ.get(MASK, ""))
     masks.hierarchy(os.environ)
     parse_selector(os.environ.get(SELECTOR, ""))
+    if os.environ.get(SELECTOR) == "":
+        raise ValueError(f"{SELECTOR} is set but empty, which SYCL refuses. Unset it.")
 
 
 def host_devices() -> Devices:

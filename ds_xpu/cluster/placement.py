@@ -22,6 +22,7 @@ _MPI_VARIABLES = {
 # A batch script has SLURM_PROCID too, but only srun's tasks have a step.
 _SLURM_VARIABLES = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NODEID")
 _TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+_MEETING_PLACE = ("MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Placement:
     local_rank: int
     local_size: int | None
     node_rank: int | None = None
+
+    @property
+    def least_local_size(self) -> int:
+        return self.local_size or self.local_rank + 1
 
     @property
     def single_node(self) -> bool:
@@ -56,8 +61,9 @@ def find_placement(environ: Mapping[str, str]) -> Placement | None:
     if "TORCHELASTIC_RUN_ID" in environ:
         own, other = other, own
     local_size = _number(environ, own) or _number(environ, other)
-    node_rank = _number(environ, "CROSS_RANK")
-    return Placement("torch", rank, world_size, local_rank, local_size, node_rank)
+    if local_size and local_size <= local_rank:  # left over from an outer launcher
+        local_size = None
+    return Placement("torch", rank, world_size, local_rank, local_size)
 
 
 def rendezvous_variables(placement: Placement, environ: Mapping[str, str]) -> dict[str, str]:
@@ -78,6 +84,10 @@ def rendezvous_variables(placement: Placement, environ: Mapping[str, str]) -> di
         values["MASTER_PORT"] = 20000 + (job * 97 + step) % 9000
         if placement.launcher == "slurm" and not placement.single_node:
             values["MASTER_ADDR"] = _first_host(environ["SLURM_STEP_NODELIST"])
+    if placement.launcher == "torch":
+        # torchrun under srun may set the very value derived for it, which then passes for ours.
+        values |= {name: environ[name] for name in _MEETING_PLACE if name in environ}
+        values["GROUP_RANK"] = environ.get("CROSS_RANK", environ.get("GROUP_RANK"))
     return {name: str(value) for name, value in values.items() if value is not None}
 
 

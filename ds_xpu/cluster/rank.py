@@ -19,8 +19,10 @@ def current_placement() -> Placement | None:
 
 
 def export_variables(placement: Placement) -> None:
-    variables = rendezvous_variables(placement, os.environ) | transport_variables(placement)
+    variables = rendezvous_variables(placement, os.environ)
+    variables |= transport_variables(placement, defaults.given(), binding.allowed_cpus())
     if settings.host_devices():
+        # The threads of Intel's OpenCL CPU device, which would otherwise take every core.
         variables["DPCPP_CPU_NUM_CUS"] = str(_share_threads(placement.local_size or 1))
     defaults.provide(variables)
 
@@ -32,11 +34,11 @@ def take_xpu() -> None:
     placement = current_placement()  # again, since the script may have set RANK by now
     if placement is None:
         return
-    export_variables(placement)
     if torch.xpu.current_device() == 0 and placement.local_rank < torch.xpu.device_count():
         torch.xpu.set_device(placement.local_rank)
     if settings.flag(BIND_CPUS):
         _bind_near_xpu(placement, torch.xpu.device_count())
+    export_variables(placement)
 
 
 @cache  # a second call would divide the rank's share again
@@ -48,14 +50,19 @@ def _bind_near_xpu(placement: Placement, count: int) -> None:
             f"{count} XPU(s) and sysfs accounts for {len(near)}."
         )
         return
-    ranks = range(max(placement.local_size or count, placement.local_rank + 1))
+    ranks = range(placement.local_size or max(count, placement.least_local_size))
     _bind([near[rank % count] for rank in ranks], placement.local_rank)
 
 
+def take_host_device(placement: Placement) -> None:
+    if settings.flag(BIND_CPUS):
+        _bind_host_share(placement)
+    export_variables(placement)
+
+
 @cache
-def take_host_cores(placement: Placement) -> None:
-    if settings.flag(BIND_CPUS) and placement.local_size:
-        _bind([binding.allowed_cpus()] * placement.local_size, placement.local_rank)
+def _bind_host_share(placement: Placement) -> None:
+    _bind([binding.allowed_cpus()] * placement.least_local_size, placement.local_rank)
 
 
 def _bind(near: list[binding.Cpus], index: int) -> None:

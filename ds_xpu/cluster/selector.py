@@ -36,16 +36,17 @@ class Filter:
 
 
 def parse_selector(selector: str) -> list[Filter]:
-    """Raises ValueError for text that would make the SYCL runtime abort the process."""
+    """Raises ValueError for text that SYCL would abort on or misread."""
     filters = []
     for term in filter(None, selector.lower().split(";")):
-        backend, _, devices = term.removeprefix("!").partition(":")
-        if backend not in _BACKENDS or not all(map(_DEVICE.fullmatch, devices.split(","))):
+        backend, _, listed = term.removeprefix("!").partition(":")
+        devices = listed.rstrip(",").split(",")
+        if backend not in _BACKENDS or not all(map(_DEVICE.fullmatch, devices)):
             raise ValueError(
                 f"{SELECTOR}={selector!r} has the term {term!r}, which SYCL cannot read. "
                 "Write backend:devices with no spaces, such as level_zero:gpu or level_zero:0,1."
             )
-        filters += [Filter(term[0] == "!", backend, device) for device in devices.split(",")]
+        filters += [Filter(term[0] == "!", backend, device) for device in devices]
     return filters
 
 

@@ -1,0 +1,47 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import services
+from tests.cluster.nodes import two_nodes
+from tests.rigs.tools import TOOLS, require_path
+
+JOBS = Path(__file__).parent / "jobs"
+LAUNCH_VARIABLES = ("ZE_", "ONEAPI_", "CCL_", "FI_", "SLURM_", "DS_XPU_HOST", "DS_XPU_BACKEND")
+
+
+@pytest.fixture
+def environ(monkeypatch):
+    """A private copy of the environment, without what a site may have set."""
+    own = {name: text for name, text in os.environ.items() if not name.startswith(LAUNCH_VARIABLES)}
+    monkeypatch.setattr(os, "environ", own)
+    return own
+
+
+@pytest.fixture(scope="session")
+def oneccl(tmp_path_factory):
+    """The all-reduce program, and the folder that makes oneCCL's wheels look installed."""
+    prefix = require_path(TOOLS / "oneccl", ".ci/install-cluster.sh")
+    program = tmp_path_factory.mktemp("oneccl") / "all_reduce"
+    library = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lccl"]
+    subprocess.run(["g++", JOBS / "all_reduce.cpp", *library, "-o", program], check=True)
+    return program, prefix / "lib/python{}.{}/site-packages".format(*sys.version_info)
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    with two_nodes(tmp_path_factory.mktemp("nodes")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def ssh(nodes, tmp_path_factory):
+    return services.start_ssh(nodes, tmp_path_factory.mktemp("ssh"))
+
+
+@pytest.fixture(scope="module")
+def slurm(nodes, tmp_path_factory):
+    return services.start_slurm(nodes, tmp_path_factory.mktemp("slurm"))
