@@ -1,0 +1,51 @@
+"""Asks DeepSpeed for what cannot be had here, and reports each error."""
+
+import os
+from functools import partial
+from unittest.mock import patch
+
+import deepspeed
+import torch
+from deepspeed.linear import OptimizedLinear, QuantizationConfig
+from deepspeed.ops.random_ltd.dropping_utils import gpt_sample_tokens
+
+from tests.rigs.worker import run_scenarios
+from tests.training.example_runs import shipped_config
+from tests.training.jobs.start import start_distributed
+
+
+def initialize(config, model=None, **variables):
+    with patch.dict(os.environ, variables):
+        deepspeed.initialize(model=model or torch.nn.Linear(8, 8), config=config)
+
+
+def transformer_kernels():
+    config = deepspeed.DeepSpeedTransformerConfig(1, 16, 64, 1, 0.0, 0.0, 1, 0.02)
+    initialize(shipped_config("zero2"), deepspeed.DeepSpeedTransformerLayer(config))
+
+
+def fp8_weights():
+    layer = OptimizedLinear(512, 512, quantization_config=QuantizationConfig())
+    initialize(shipped_config("zero2"), layer)
+
+
+def error_of(attempt):
+    try:
+        attempt()
+    except Exception as error:
+        return f"{error} {error.__cause__}"
+    return "no error"
+
+
+nvme = shipped_config("zero3_nvme")
+ATTEMPTS = {
+    "no libaio": lambda: initialize(nvme, CFLAGS="-nostdinc"),
+    "no compiler": lambda: initialize(shipped_config("zero2_offload"), CXX="absent-g++"),
+    "GPUDirect Storage": lambda: initialize(nvme | {"aio": {"use_gds": True}}),
+    "transformer kernels": transformer_kernels,
+    "FP8 weights": fp8_weights,
+    "random-LTD": lambda: gpt_sample_tokens(2, 4, 1, device="xpu"),
+}
+
+start_distributed()
+run_scenarios({name: partial(error_of, attempt) for name, attempt in ATTEMPTS.items()})

@@ -1,0 +1,116 @@
+"""Every case of the matrix, on each kind of device, against a reference."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from tests.rigs.launch import launch, usable_ranks
+from tests.rigs.tools import REPO, require_path
+from tests.training.example_runs import JOBS
+from tests.training.matrix.cases import CASES, STEPS
+from tests.training.matrix.table import table
+
+PLATFORMS = {
+    "xpu": {"device": "xpu"},
+    "xpu without fp64": {"device": "simulated", "fp64": False},
+    "host": {"device": "host"},
+}
+TOLERANCES = {"fp32": 1e-4, "fp16": 2e-3, "bf16": 1e-2}
+
+each_platform = pytest.mark.parametrize("platform", PLATFORMS)
+
+
+def each_case(condition=lambda case: True):
+    return pytest.mark.parametrize("case", list(filter(condition, CASES)), ids=lambda c: c.name)
+
+
+def train(cases, **platform):
+    # Muon and the MoE gate call torch.compile, which has no backend for the simulated device.
+    env = {"TORCHDYNAMO_DISABLE": "1"}
+    names = [case.name for case in cases]
+    return launch(JOBS / "matrix.py", *names, env=env, check=False, **platform)
+
+
+@cache
+def matrix_run(platform):
+    require_path("/usr/include/libaio.h", "apt install libaio-dev")
+    options = PLATFORMS[platform]
+    return train(CASES, ranks=usable_ranks(options["device"], 2), **options)
+
+
+@cache
+def stock_run(ranks):
+    cases = [case for case in CASES if case.compared_with != "torch" or has_oddities(case)]
+    return train(cases, device="stock", ranks=ranks)
+
+
+def has_oddities(case):
+    return case.feature == "AdamW" and case.stage == 0 and case.dtype != "fp32"
+
+
+def mean_losses(results):
+    return [sum(step) / len(step) for step in zip(*(r["losses"] for r in results), strict=True)]
+
+
+def expected_losses(case, ranks):
+    from tests.training.matrix.reference import reference_losses
+
+    if case.compared_with != "torch":
+        return mean_losses(stock_run(ranks).scenario(case.name))
+    return reference_losses(case, replicas=1 if case.model == "pipeline" else ranks)
+
+
+@each_case()
+@each_platform
+def test_the_loss_matches_the_reference(platform, case):
+    results = matrix_run(platform).scenario(case.name)
+
+    expected = expected_losses(case, len(results))
+    assert mean_losses(results) == pytest.approx(expected, abs=TOLERANCES[case.dtype])
+    assert expected[0] - expected[-1] > 0.2
+    for result in results:
+        assert result["device"] == ("cpu" if platform == "host" else "xpu")
+        if case.kernel:
+            assert any(name.startswith(case.kernel) for name in result["kernels"])
+        if case.offload:
+            assert result["optimizer"].startswith("DeepSpeedCPU")
+
+
+@each_case(has_oddities)
+def test_stock_deepspeed_has_the_oddities_that_the_reference_copies(case):
+    stock = mean_losses(stock_run(2).scenario(case.name))
+    assert stock == pytest.approx(expected_losses(case, 2), abs=TOLERANCES[case.dtype])
+
+
+@each_case(lambda case: case.dtype == "fp16")
+@each_platform
+def test_an_overflow_on_one_rank_skips_the_step_and_halves_the_scale_on_all(platform, case):
+    for result in matrix_run(platform).scenario(case.name):
+        assert result["skipped_steps"] == 1
+        assert result["loss_scale"] == 2 ** (case.scale_power - 1)
+
+
+@each_case(lambda case: case.offload == "nvme")
+@each_platform
+def test_nvme_offload_writes_to_disk(platform, case):
+    expected = ["bfloat16params", "optimizer"] if case.offload_parameters else ["optimizer"]
+    assert matrix_run(platform).scenario(case.name)[0]["swapped"] == expected
+
+
+@each_case(lambda case: case.model == "checkpointed")
+@each_platform
+def test_checkpointed_activations_are_computed_twice(platform, case):
+    assert matrix_run(platform).scenario(case.name)[0]["block_passes"] == 2 * STEPS
+
+
+@pytest.mark.parametrize("fault", [{"clipping": 0.0}, {"clipping": 0.5}, {"accumulation": 1}])
+def test_the_loosest_tolerance_would_notice_a_fault(fault):
+    case = next(case for case in CASES if case.clipping and case.dtype == "bf16")
+    faulty = expected_losses(replace(case, **fault), 2)
+    assert faulty != pytest.approx(expected_losses(case, 2), abs=3 * max(TOLERANCES.values()))
+
+
+def test_the_docs_hold_the_current_table():
+    manual = (REPO / "docs/training.md").read_text()
+    assert f"\n\n{table()}\n\n" in manual, "paste in: python -m tests.training.matrix.table"
