@@ -1,0 +1,64 @@
+"""An all-reduce across this machine's devices, with a process for each."""
+
+import os
+import socket
+
+from ds_xpu.report.checks.blame import known_fix
+from ds_xpu.report.children import Outcome, Probe, run_probes
+from ds_xpu.report.findings import Check, count, fix
+from ds_xpu.report.machine import host_devices
+
+_LOOPBACK = "127.0.0.1"
+# A site sets these for jobs that MPI starts, and these ranks are not.
+_MPI_ONLY = {"CCL_PROCESS_LAUNCHER": "pmix", "CCL_ATL_TRANSPORT": "mpi", "CCL_KVS_MODE": "mpi"}
+
+
+def run_ranks(ranks: int, timeout: float) -> list[Outcome]:
+    with socket.socket() as listener:
+        listener.bind((_LOOPBACK, 0))
+        port = listener.getsockname()[1]
+    shared = {
+        **{name: None for name, value in _MPI_ONLY.items() if os.environ.get(name) == value},
+        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
+        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_PORT": str(port),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
+    }
+    probes = {
+        rank: Probe("all_reduce", variables={**shared, "RANK": rank, "LOCAL_RANK": rank})
+        for rank in map(str, range(ranks))
+    }
+    return list(run_probes(probes, timeout, interdependent=True).values())
+
+
+def check_sums(ranks: list[Outcome]) -> Check:
+    ring = fix("Try oneCCL's ring algorithm, which is slower:", "export CCL_ALLREDUCE=ring")
+    if unfinished := next((rank for rank in ranks if "rows" not in rank.facts), None):
+        started = "backend" in unfinished.facts and not host_devices()
+        loopback = fix(
+            "Keep the ranks on loopback:", "export CCL_KVS_IFACE=lo GLOO_SOCKET_IFNAME=lo"
+        )
+        advice = known_fix(unfinished, ring if started else loopback)
+        return Check("selftest.all-reduce", "fail", unfinished.problem, advice)
+    if wrong := _sizes(ranks, "wrong_sums"):
+        return Check("selftest.all-reduce", "fail", f"Sums of {wrong} elements are wrong.", ring)
+    summary = (
+        f"Sums are right across {count(len(ranks), 'device')}, over {ranks[0].facts['backend']}."
+    )
+    return Check("selftest.all-reduce", "ok", summary)
+
+
+def check_averages(ranks: list[Outcome]) -> Check:
+    if any("rows" not in rank.facts for rank in ranks):
+        return Check("selftest.average", "skip", "Waits on selftest.all-reduce.")
+    advice = "DeepSpeed does not use it. In your own code, reduce with SUM and divide."
+    if error := next(filter(None, (r.facts.get("average_error", r.problem) for r in ranks)), None):
+        return Check("selftest.average", "warn", f"ReduceOp.AVG does not work: {error}", advice)
+    if wrong := _sizes(ranks, "wrong_averages"):
+        summary = f"ReduceOp.AVG is silently wrong on {wrong} elements."
+        return Check("selftest.average", "warn", summary, advice)
+    return Check("selftest.average", "ok", "ReduceOp.AVG is right too.")
+
+
+def _sizes(ranks: list[Outcome], key: str) -> str:
+    return ", ".join(map(str, sorted({size for rank in ranks for size in rank.facts[key]})))
