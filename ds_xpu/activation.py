@@ -65,7 +65,7 @@ def after_torch(torch: ModuleType) -> None:
         return
     rank.export_variables(placement)
     if not asked:
-        torch.xpu._lazy_call(rank.take_xpu)
+        torch.xpu._lazy_call(rank.on_xpu_start)
 
 
 def after_deepspeed(real_accelerator: ModuleType) -> None:

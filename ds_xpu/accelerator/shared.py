@@ -36,18 +36,9 @@ class SharedAccelerator(DeepSpeedAccelerator):
     def device_count(self) -> int:
         # ZeRO++ takes this for the number of ranks on the node.
         placement = rank.current_placement()
-        if placement and placement.local_size and not self._may_be_a_launcher(placement):
+        if placement and placement.local_size and not rank.may_be_a_launcher(placement):
             return placement.local_size
         return len(self._devices().entries)
-
-    @staticmethod
-    def _may_be_a_launcher(placement: Placement) -> bool:
-        """One task per node is also how srun and mpirun start `deepspeed` itself."""
-        return (
-            placement.launcher != "torch"
-            and placement.local_size == 1
-            and not torch.distributed.is_initialized()
-        )
 
     def communication_backend_name(self) -> str:
         # DeepSpeed asks this just before it makes the process group, and has no other hook there.

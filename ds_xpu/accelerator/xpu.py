@@ -23,7 +23,7 @@ class XpuAccelerator(SharedAccelerator, XPU_Accelerator):
         )
 
     def _take_device(self, placement: Placement) -> None:
-        rank.take_xpu()
+        rank.take_xpu(placement)
 
     def is_fp16_supported(self) -> bool:
         return not self.is_available() or torch.xpu.get_device_properties().has_fp16

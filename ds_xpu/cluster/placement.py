@@ -40,7 +40,7 @@ class Placement:
 
     @property
     def single_node(self) -> bool:
-        return self.local_size == self.world_size
+        return self.world_size in (1, self.local_size)
 
 
 def find_placement(environ: Mapping[str, str]) -> Placement | None:

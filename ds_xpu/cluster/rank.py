@@ -18,6 +18,17 @@ def current_placement() -> Placement | None:
     return find_placement(defaults.given())
 
 
+def may_be_a_launcher(placement: Placement) -> bool:
+    """One task on each node is also how srun and mpirun start `deepspeed` itself."""
+    import torch
+
+    return (
+        placement.launcher != "torch"
+        and placement.local_size == 1
+        and not torch.distributed.is_initialized()
+    )
+
+
 def export_variables(placement: Placement) -> None:
     variables = rendezvous_variables(placement, os.environ)
     variables |= transport_variables(placement, defaults.given(), binding.allowed_cpus())
@@ -27,13 +38,17 @@ def export_variables(placement: Placement) -> None:
     defaults.provide(variables)
 
 
-def take_xpu() -> None:
+def on_xpu_start() -> None:
+    placement = current_placement()  # again, since the script may have set RANK by now
+    # A launcher that bound itself would confine all its workers to the first GPU's cores.
+    if placement and not may_be_a_launcher(placement):
+        take_xpu(placement)
+
+
+def take_xpu(placement: Placement) -> None:
     """Make this rank's device the current one, unless the script has picked another."""
     import torch
 
-    placement = current_placement()  # again, since the script may have set RANK by now
-    if placement is None:
-        return
     if torch.xpu.current_device() == 0 and placement.local_rank < torch.xpu.device_count():
         torch.xpu.set_device(placement.local_rank)
     if settings.flag(BIND_CPUS):

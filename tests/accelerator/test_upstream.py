@@ -14,7 +14,7 @@ from ds_xpu.accelerator.host import HostAccelerator
 from ds_xpu.accelerator.xpu import XpuAccelerator
 
 INTERFACE = dict(inspect.getmembers(DeepSpeedAccelerator))
-OUR_OWN = {"_devices", "_backend", "_take_device", "_may_be_a_launcher", "_prepare_for_group"}
+OUR_OWN = {"_devices", "_backend", "_take_device", "_prepare_for_group"}
 accelerators = pytest.mark.parametrize("accelerator", [XpuAccelerator, HostAccelerator])
 
 

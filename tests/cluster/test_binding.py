@@ -74,6 +74,20 @@ def test_a_rank_whose_card_cannot_be_found_says_so_and_stays_unbound(tmp_path):
     assert run.output.count("rank 0 stays unbound") == 1
 
 
+@pytest.mark.parametrize(("tasks_here", "tries"), [(2, True), (1, False)])
+def test_a_task_that_may_be_a_launcher_does_not_bind_itself(tmp_path, tasks_here, tries):
+    script = tmp_path / "start_xpu.py"
+    script.write_text(
+        "import torch, ds_xpu.cluster.binding as binding\n"
+        "binding.reachable_gpus = list\n"
+        "torch.xpu.init()\n"
+    )
+    mpi = {"PMI_RANK": "0", "PMI_SIZE": "4", "MPI_LOCALRANKID": "0"}
+    mpi |= {"MPI_LOCALNRANKS": str(tasks_here), "DS_XPU_BIND_CPUS": "1"}
+    run = launch(script, device="simulated", launcher="python", env=mpi)
+    assert ("stays unbound" in run.output) == tries
+
+
 def test_host_ranks_are_bound_to_shares_of_the_allowed_cpus():
     first, second = (rank["cpus"] for rank in launch(JOB, env={"DS_XPU_BIND_CPUS": "1"}).results)
     assert sorted(first + second) == sorted(os.sched_getaffinity(0))

@@ -66,6 +66,12 @@ def test_an_inner_launcher_keeps_its_meeting_place_and_names_its_node():
     assert expected.items() <= rendezvous_variables(find_placement(environ), environ).items()
 
 
+def test_a_task_that_declares_itself_a_job_of_one_meets_nobody():
+    environ = SRUN | variables("RANK=0 WORLD_SIZE=1")
+    expected = variables("WORLD_SIZE=1 LOCAL_RANK=1 MASTER_ADDR=127.0.0.1")
+    assert expected.items() <= rendezvous_variables(find_placement(environ), environ).items()
+
+
 def test_no_address_is_guessed_for_mpi_across_nodes():
     assert "MASTER_ADDR" not in rendezvous_variables(find_placement(OPEN_MPI), OPEN_MPI)
 
