@@ -1,0 +1,84 @@
+"""Fine-tunes distilgpt2 in fp32, and in pure bf16 with torch's AdamW and with ds_xpu's.
+
+python bf16_adamw.py --plot adamw.png
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from corpus import token_blocks
+from matplotlib.figure import Figure
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import ds_xpu
+
+RUNS = {
+    "fp32, torch AdamW": (torch.float32, partial(torch.optim.AdamW, fused=True)),
+    "bf16, torch AdamW": (torch.bfloat16, partial(torch.optim.AdamW, fused=True)),
+    "bf16, ds_xpu AdamW": (torch.bfloat16, ds_xpu.optim.AdamW),
+}
+BATCH_SIZE = 2
+HELD_OUT_BLOCKS = 32
+EVALUATE_EVERY = 25
+
+
+@torch.no_grad()
+def mean_loss(model: torch.nn.Module, blocks: torch.Tensor) -> float:
+    return torch.stack([model(rows, labels=rows).loss for rows in blocks.split(8)]).mean().item()
+
+
+def fine_tune(
+    model: torch.nn.Module, make_optimizer: Callable, blocks: torch.Tensor, steps: int
+) -> dict[int, float]:
+    """The held-out loss by step. Dropout stays off, so the runs differ only in their rounding."""
+    held_out, batches = blocks[:HELD_OUT_BLOCKS], blocks[HELD_OUT_BLOCKS:].split(BATCH_SIZE)
+    optimizer = make_optimizer(model.parameters(), lr=5e-5)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=steps)
+    losses = {0: mean_loss(model, held_out)}
+    for step in range(1, steps + 1):
+        batch = batches[step % len(batches)]
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        if step % EVALUATE_EVERY == 0 or step == steps:
+            losses[step] = mean_loss(model, held_out)
+            print(f"  step {step}: {losses[step]:.4f}", flush=True)
+    return losses
+
+
+def plot(curves: dict[str, dict[int, float]], title: str, path: str) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for (name, losses), style in zip(curves.items(), ("k--", "C1s-", "C0o-"), strict=True):
+        label = f"{name}: {losses[max(losses)]:.3f}"
+        axes.plot(list(losses), list(losses.values()), style, label=label, markersize=4)
+    axes.set(title=title, xlabel="step", ylabel="held-out loss (nats per token)")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--device", default="xpu", help="xpu or cpu")
+    parser.add_argument("--plot", default="adamw.png")
+    options = parser.parse_args()
+
+    blocks = token_blocks(AutoTokenizer.from_pretrained(options.model)).to(options.device)
+    curves = {}
+    for name, (dtype, make_optimizer) in RUNS.items():
+        print(name, flush=True)
+        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(options.device)
+        curves[name] = fine_tune(model, make_optimizer, blocks, options.steps)
+        # This separates what was learnt from the cost of a bf16 forward pass.
+        print(f"  evaluated in fp32: {mean_loss(model.float(), blocks[:HELD_OUT_BLOCKS]):.4f}")
+    plot(curves, f"Fine-tuning {options.model}", options.plot)
+
+
+if __name__ == "__main__":
+    main()
