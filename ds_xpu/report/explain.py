@@ -21,7 +21,6 @@ else:
 # Blocks, not lines: a notebook or a progress bar can be one line of any length.
 BLOCK_SIZE = 1 << 20
 _OVERLAP = 1 << 12
-_WILDCARD = rb"[^\r\n]{0,300}?"
 _CONTEXT = 120
 _COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04", b"BZh9")
 
@@ -34,6 +33,14 @@ _ESCAPES = {
     rb"\"": b'"',
     rb"\'": b"'",
     rb"\u0027": b"'",
+}
+_ESCAPE = re.compile(b"|".join(map(re.escape, _ESCAPES)))
+# What these stand for in a phrase. A web page or a chat leaves no-break spaces and curly quotes.
+_LOOSE = {
+    ord("*"): rb"[^\r\n]{0,300}?",
+    ord(" "): rb"(?:\s|\xc2\xa0)+",
+    ord("'"): rb"(?:'|\xe2\x80[\x98\x99])",
+    ord('"'): rb'(?:"|\xe2\x80[\x9c\x9d])',
 }
 _KEPT_IN_WORDS = string.ascii_letters + "\n"
 _TO_WORDS = bytes(
@@ -49,9 +56,9 @@ class Phrase:
 
     @classmethod
     def parse(cls, text: str, followed_by: str) -> "Phrase":
-        pieces = [rb"\s+".join(map(re.escape, part.split())) for part in text.encode().split(b"*")]
-        pattern = re.compile(_WILDCARD.join(pieces) + followed_by.encode(), re.IGNORECASE)
-        return cls(text, _words(text.encode()), pattern)
+        literal = text.lower().encode()
+        pattern = b"".join(_LOOSE.get(byte) or re.escape(bytes([byte])) for byte in literal)
+        return cls(text, _words(literal), re.compile(pattern + followed_by.encode()))
 
 
 @dataclass(frozen=True)
@@ -114,15 +121,15 @@ def _scan(log: BinaryIO) -> list[Sighting]:
     found: dict[str, Sighting] = {}
     for first_line, block in _blocks(log):
         # One pass over the block spares nearly every phrase a search of its own.
-        words = _words(block)
+        words, lower_case = _words(block), block.lower()
         for signature in signatures():
             if signature.id in found:
                 continue
             candidates = (phrase for phrase in signature.phrases if phrase.words <= words)
-            matches = filter(None, (phrase.pattern.search(block) for phrase in candidates))
+            matches = filter(None, (phrase.pattern.search(lower_case) for phrase in candidates))
             if match := min(matches, key=lambda match: match.start(), default=None):
                 line = first_line + block.count(b"\n", 0, match.start())
-                found[signature.id] = Sighting(signature, line, _quote(match))
+                found[signature.id] = Sighting(signature, line, _quote(block, *match.span()))
     return [found[signature.id] for signature in signatures() if signature.id in found]
 
 
@@ -142,10 +149,7 @@ def _blocks(log: BinaryIO) -> Iterator[tuple[int, bytes]]:
 
 
 def _plain(block: bytes) -> bytes:
-    if b"\\" in block:
-        for escape, character in _ESCAPES.items():
-            block = block.replace(escape, character)
-    return _COLOUR_CODE.sub(b"", block)
+    return _COLOUR_CODE.sub(b"", _ESCAPE.sub(lambda escape: _ESCAPES[escape[0]], block))
 
 
 def _words(text: bytes) -> frozenset[bytes]:
@@ -154,12 +158,12 @@ def _words(text: bytes) -> frozenset[bytes]:
     return frozenset(b" ".join(distinct_lines).split())
 
 
-def _quote(match: re.Match[bytes]) -> str:
+def _quote(block: bytes, start: int, end: int) -> str:
     """The match with some of its line. Secrets go first, since half of one is not recognisable."""
-    before = re.split(rb"[\r\n]", match.string[: match.start()][-_OVERLAP:])[-1]
-    after = re.split(rb"[\r\n]", match.string[match.end() :][:_OVERLAP])[0]
+    before = re.split(rb"[\r\n]", block[:start][-_OVERLAP:])[-1]
+    after = re.split(rb"[\r\n]", block[end:][:_OVERLAP])[0]
     head, message, tail = (
         redact(re.sub(r"\s+", " ", part.decode("utf-8-sig", errors="replace")))
-        for part in (before, match[0], after)
+        for part in (before, block[start:end], after)
     )
     return (head[-_CONTEXT:] + message + tail[:_CONTEXT]).strip()

@@ -5,7 +5,7 @@ from tests.rigs.tools import REPO
 
 AREAS = (
     "pci|nodes|level-zero|opencl|sycl|torch|deepspeed|legacy|env|compiler|host"
-    "|build|selftest|config|hostfile|log"
+    "|build|selftest|config|hostfile|log|report"
 )
 
 
@@ -15,7 +15,7 @@ def test_the_manual_explains_exactly_the_ids_that_exist():
     existing |= {signature.id for signature in signatures()}
     manual = (REPO / "docs/report.md").read_text()
     assert (
-        set(re.findall(rf"^\| `((?:{AREAS})\.[a-z0-9-]+)` \| \w", manual, re.MULTILINE)) == existing
+        set(re.findall(rf"^\| `((?:{AREAS})\.[a-z0-9-]+)` \| \S", manual, re.MULTILINE)) == existing
     )
 
 

@@ -31,6 +31,7 @@ def notebook(indent):
         "\x1b[1;31mRuntimeError\x1b[0m: Can't \x1b[38;5;28minitialize\x1b[39m Level Zero Sysman",
         "Can't initialize Level\n    Zero Sysman",
         ERROR.upper(),
+        ERROR.replace("'", "\u2019").replace(" ", "\xa0"),
         notebook(None),
         notebook(1),
         json.dumps({"text": f"epoch 1\n{ERROR}\n"}).replace("'", "\\u0027"),

@@ -236,3 +236,9 @@ def test_a_library_path_that_shadows_nothing(computer):
     computer.source_setvars("2025.3")
     computer.source_setvars("2026.0")
     assert check_of(computer.report(), "env.library-path").status == "ok"
+
+
+def test_a_check_that_breaks_does_not_take_the_others_with_it(computer):
+    computer.plug(A770)
+    computer.write(f"sys/bus/pci/devices/{computer.cards[0].address}/resource", "unheard of")
+    assert complaints(computer.report()) == {"report.check": "warn"}

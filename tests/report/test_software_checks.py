@@ -1,12 +1,16 @@
 """The layers from torch up, and the variables."""
 
+import os
 import tempfile
+from dataclasses import replace
 
 import pytest
 
-from ds_xpu.report.children import Outcome
+from ds_xpu.report.checks import compilers
+from ds_xpu.report.children import Outcome, Probe, run_probe
 from tests.report.computer import TORCH, check_of, complaints, rows_of
 from tests.rigs.level_zero import A770, MAX_1550, METEOR_LAKE
+from tests.rigs.tools import TOOLS, require_path
 
 NO_ENGINE = "a matmul on xpu:0 failed: RuntimeError: could not create an engine"
 
@@ -243,3 +247,16 @@ def test_without_compilers_training_fails_only_if_kernels_are_required(computer)
 
     computer.set(DS_XPU_REQUIRE_KERNELS=1)
     assert computer.report().first_failure.id == "compiler.cxx"
+
+
+@pytest.mark.parametrize(("runtime", "status"), [("2025.3.2", "ok"), ("2024.2.1", "warn")])
+def test_real_icpx_against_a_runtime_without_a_compiler(computer, runtime, status):
+    computer.use_runtime("2025.3")
+    icpx = require_path(TOOLS / "icpx/bin", ".ci/install-kernels.sh")
+    computer.set(PATH=f"{os.environ['PATH']}:{icpx}")
+    computer.outcomes["compilers"] = run_probe(Probe("compilers"), 120)
+    machine = computer.examine()
+    installed = replace(compilers.find_runtime(), version=runtime)
+    computer.monkeypatch.setattr(compilers, "find_runtime", lambda: installed)
+    check = compilers.sycl(machine)
+    assert check.status == status and "Compiler 2025.3" in check.summary

@@ -18,6 +18,7 @@ from ds_xpu.report.checks import (
 from ds_xpu.report.checks.blame import assign_blame
 from ds_xpu.report.findings import Check
 from ds_xpu.report.machine import Machine, host_devices
+from ds_xpu.report.probes import describe
 
 _Layers = tuple[Callable[[Machine], Check], ...]
 
@@ -44,14 +45,23 @@ def judge(machine: Machine) -> list[Check]:
 
     checks = []
     for layer in (*_BUS, *_NODES, *_LEVEL_ZERO, *_RUNTIMES):
-        check = layer(machine)
+        check = _run(layer, machine)
         checks.append(Check(check.id, "skip", reason) if layer in skipped else check)
     below_torch = len(checks)
-    checks = assign_blame([*checks, *(layer(machine) for layer in _SOFTWARE)])
+    checks = assign_blame([*checks, *(_run(layer, machine) for layer in _SOFTWARE)])
     return [
         replace(check, status="warn") if works and check.status == "fail" else check
         for check in checks[:below_torch]
     ] + checks[below_torch:]
+
+
+def _run(layer: Callable[[Machine], Check], machine: Machine) -> Check:
+    """A machine odd enough to break one check is the one that most needs the others."""
+    try:
+        return layer(machine)
+    except Exception as error:
+        summary = f"The check {layer.__name__} broke: {describe(error)}"
+        return Check("report.check", "warn", summary, "Please send this to ds_xpu's maintainers.")
 
 
 def _layers_that_do_not_apply(machine: Machine, torch_works: bool) -> tuple[_Layers, str]:

@@ -38,7 +38,7 @@ def assign_blame(checks: list[Check]) -> list[Check]:
         warned = [
             other
             for other in check.suspects
-            if by_id[other].status == "warn" and other not in blamed
+            if other in by_id and by_id[other].status == "warn" and other not in blamed
         ]
         failing = [other for other in (*check.causes, *check.suspects) if other in failed]
         if warned and not failing and check.status == "fail":

@@ -18,14 +18,13 @@ _MEANT_INSTEAD = {"max_grad_norm": "gradient_clipping", "learning_rate": "optimi
 def check_keys(config: Config) -> tuple[Config, list[Check]]:
     """The findings, and the config without their keys, so that the parser can judge the rest."""
     root = schema.schema_for(config)
-    checks = list(_check_types(config))
+    checks = []
 
     def sound_part(values: Config, section: Section, path: str) -> Config:
         kept = {}
         for key, value in values.items():
-            if fault := _check_key(key, section, path, root) or _check_value(
-                key, value, section, path
-            ):
+            fault = _check_key(key, section, path, root) or _check_value(key, value, section, path)
+            if fault:
                 checks.append(fault)
             elif (inner := section.keys[key]) and isinstance(value, dict):
                 kept[key] = sound_part(value, inner, _join(path, key))
@@ -52,45 +51,49 @@ def _check_key(key: str, section: Section, path: str, root: Section) -> Check | 
     meant = meant or (_join(path, nearest) if nearest else _nearest(name, homes, cutoff=0))
     if meant:
         return Check("config.unknown-key", "fail", summary, f"Did you mean {meant}?")
-    advice = "Remove it." if section.refuses_others else "Remove it, unless your script reads it."
-    return Check(
-        "config.unknown-key", "fail" if section.refuses_others else "warn", summary, advice
-    )
+    if section.refuses_others:
+        return Check("config.unknown-key", "fail", summary, "Remove it.")
+    return Check("config.unknown-key", "warn", summary, "Remove it, unless your script reads it.")
 
 
 def _check_value(key: str, value: Any, section: Section, path: str) -> Check | None:
     name = _join(path, key)
-    old_style_zero = name == "zero_optimization" and isinstance(value, bool)
-    if section.keys[key] and not (
-        isinstance(value, dict | None) or value == "auto" or old_style_zero
-    ):
-        example = next(iter((section.keys[key] or Section()).keys))
-        advice = f'Write it as "{key}": {{"{example}": ...}}.'
-        return Check("config.value", "fail", f"{name} must be a section with keys.", advice)
-    literal = isinstance(value, str) and _QUOTED_LITERAL.fullmatch(value.strip())
-    if literal and not section.converts_text:
+    if section.keys[key] or name in schema.UNCHECKED_SECTIONS:
+        return _check_section(name, value)
+    if section.converts_text or value == "auto":
+        return None
+    if isinstance(value, str) and (literal := _QUOTED_LITERAL.fullmatch(value.strip())):
         summary = f"DeepSpeed takes {name} for the text {value!r}, not for a number or a switch."
         return Check("config.value", "fail", summary, f'Write it as "{key}": {literal[1].lower()}.')
+    if name in schema.number_keys() and isinstance(value, str | list | dict):
+        return Check(
+            "config.value", "fail", f"{name} must be a number or a switch.", "Give it one."
+        )
     return None
 
 
-def _check_types(config: Config) -> Iterator[Check]:
-    for section, names in (
-        ("optimizer", schema.optimizer_names()),
-        ("scheduler", schema.schedulers()),
-    ):
-        if not (isinstance(config.get(section), dict) and config[section]):
-            continue
-        name = schema.type_of(config, section)
-        if name in names or name == "auto" or (section == "optimizer" and name.lower() in names):
-            continue
-        nearest = _nearest(name, names, cutoff=0.5)
-        yield Check(
-            "config.value",
-            "fail",
-            f"DeepSpeed has no {section} {name!r}." if name else f"{section} has no type.",
-            f"Did you mean {nearest}?" if nearest else f"Set {section}.type to one that it has.",
+def _check_section(name: str, value: Any) -> Check | None:
+    if name in ("optimizer", "scheduler") and isinstance(value, dict) and value:
+        return _check_type(name, value.get("type"))
+    may_be_null = "." in name or name in ("bf16", "aio")
+    is_old_style = name == "zero_optimization" and isinstance(value, bool)
+    if isinstance(value, dict) or is_old_style or (value is None and may_be_null):
+        return None
+    advice = f'Write it as "{name.rpartition(".")[2]}": {{...}}, or remove it.'
+    return Check("config.value", "fail", f"{name} must be a section with keys.", advice)
+
+
+def _check_type(section: str, name: Any) -> Check | None:
+    if not (name and isinstance(name, str)):
+        return Check(
+            "config.value", "fail", f"{section} has no type.", f"Name one in {section}.type."
         )
+    names = schema.optimizer_names() if section == "optimizer" else list(schema.schedulers())
+    if name in names or name == "auto" or (section == "optimizer" and name.lower() in names):
+        return None
+    nearest = _nearest(name, names, cutoff=0.6)
+    advice = f"Did you mean {nearest}?" if nearest else f"Set {section}.type to one that it has."
+    return Check("config.value", "fail", f"DeepSpeed has no {section} {name!r}.", advice)
 
 
 def _nearest(word: str, choices: Iterable[str], cutoff: float = _SIMILAR_ENOUGH) -> str | None:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, KeysView
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, get_args
 
 import torch
@@ -51,12 +52,13 @@ _READ_KEY_BY_KEY = (
     "flops_profiler",
     "torch_autocast",
 )
+UNCHECKED_SECTIONS = ("autotuning", "data_efficiency", "pipeline", "timers")
 # Read by deepspeed.initialize, not by the parser.
 _MESH_KEYS = ("data_parallel_size", "sequence_parallel_size")
 _ADAM_SWITCHES = ("torch_adam", "adam_w_mode", "fp32_optimizer_states")
 _OPTIMIZERS = {
-    "adam": (FusedAdam, DeepSpeedCPUAdam, torch.optim.AdamW),
-    "adamw": (FusedAdam, DeepSpeedCPUAdam, torch.optim.AdamW),
+    "adam": (FusedAdam, DeepSpeedCPUAdam),
+    "adamw": (FusedAdam, DeepSpeedCPUAdam),
     "adagrad": (torch.optim.Adagrad, DeepSpeedCPUAdagrad),
     "lamb": (FusedLamb,),
     "lion": (FusedLion, DeepSpeedCPULion),
@@ -77,26 +79,36 @@ class _Watched(dict[str, Any]):
 
     def __init__(self, **values: Any) -> None:
         super().__init__(values)
-        self.asked: set[str] = set()
+        self.asked: dict[str, Any] = {}  # with the default, if one was given
 
     def __contains__(self, key: object) -> bool:
-        self.asked.add(str(key))
+        self.asked.setdefault(str(key))
         return super().__contains__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+        self.asked[key] = default
+        return super().get(key, default)
 
     def keys(self) -> Any:
         return KeysView(self)
 
 
-def schema_for(config: Config) -> Section:
-    sections = {name: _Watched() for name in _READ_KEY_BY_KEY}
-    top = _Watched(train_batch_size=1, **sections)
-    DeepSpeedConfig(top)
+@cache
+def _watched_config() -> _Watched:
+    config = _Watched(train_batch_size=1, **{name: _Watched() for name in _READ_KEY_BY_KEY})
+    DeepSpeedConfig(config)
+    return config
 
-    schema = Section(dict.fromkeys([*sorted(top.asked), *_MESH_KEYS]))
-    schema.keys |= {name: Section(dict.fromkeys(sorted(s.asked))) for name, s in sections.items()}
+
+def number_keys() -> list[str]:
+    """The top-level keys whose default is a number or a switch."""
+    return [key for key, value in _watched_config().asked.items() if isinstance(value, int | float)]
+
+
+def schema_for(config: Config) -> Section:
+    top = _watched_config()
+    schema = Section(dict.fromkeys([*top.asked, *_MESH_KEYS]))
+    schema.keys |= {name: Section(dict.fromkeys(top[name].asked)) for name in _READ_KEY_BY_KEY}
     schema.keys |= {name: _model_section(model) for name, model in MODELS.items()}
     schema.keys["optimizer"] = Section(
         {"type": None, "legacy_fusion": None, "params": _optimizer_parameters(config)}
@@ -150,7 +162,11 @@ def _optimizer_parameters(config: Config) -> Section | None:
     name = type_of(config, "optimizer")
     if name.lower() in _OPTIMIZERS:
         section = _parameters(*_OPTIMIZERS[name.lower()])
+        section.keys.pop("max_grad_norm", None)  # Lamb takes it, but the engine refuses it
         if name.lower() in ("adam", "adamw"):
+            given = config["optimizer"].get("params")
+            if isinstance(given, dict) and given.get("torch_adam"):
+                section = _parameters(torch.optim.AdamW)
             section.keys |= dict.fromkeys(_ADAM_SWITCHES)
         return section
     if name.lower() not in DEEPSPEED_OPTIMIZERS and name in _classes(torch.optim):
