@@ -7,14 +7,10 @@ from ds_xpu.op_builder.support import OPS
 
 
 @cache
-def _builder_class(class_name: str) -> type[builder.Builder]:
+def builder_class(class_name: str) -> type[builder.Builder]:
     if class_name == "NotImplementedBuilder":
         return builder.NotImplementedBuilder
     return builder.make_builder_class(class_name)
-
-
-def builder_class(class_name: str, on_gpu: bool = True) -> type[builder.Builder]:
-    return _builder_class(class_name)
 
 
 def __dir__() -> list[str]:

@@ -19,7 +19,11 @@ DS_XPU_INLINE void adam(const Adam& a) {
   T* exp_avg = tile.in<T>(tile.row.exp_avg);
   T* exp_avg_sq = tile.in<T>(tile.row.exp_avg_sq);
 
-  tile.for_each<T>([&](auto access, int at) {
+  const uint32_t key = noise_key(tile.row.seed, a.step, tile.start);
+
+  // Eight elements and their noise are more than Arc's registers hold.
+  constexpr int kWidth = kStochastic && !kSolo ? 4 : kPack<T>;
+  tile.for_each<T, kWidth>([&](auto access, int at) {
     auto g = widen(access.read(grad + at));
     auto p = widen(access.read(param + at));
     auto m = widen(access.read(exp_avg + at));
@@ -31,10 +35,10 @@ DS_XPU_INLINE void adam(const Adam& a) {
     p -= a.step_size * m / (sycl::sqrt(v) * a.inverse_root_c2 + a.eps) + a.lr_times_decay * p;
 
     if constexpr (kStochastic) {
-      const Noise<kPack<T>> noise(tile.row.seed, a.step, tile.start + at);
-      access.write(param + at, to_bf16(p, noise.first));
-      access.write(exp_avg + at, to_bf16(m, noise.second));
-      access.write(exp_avg_sq + at, to_bf16(v, noise.third));
+      const Noise<decltype(p)::size()> noise(key, uint32_t(tile.start) + at);
+      access.write(param + at, to_bf16(p, noise.first()));
+      access.write(exp_avg + at, to_bf16(m, noise.second()));
+      access.write(exp_avg_sq + at, to_bf16(v, noise.third()));
     } else {
       access.write(param + at, narrow<T>(p));
       access.write(exp_avg + at, narrow<T>(m));

@@ -9,40 +9,106 @@ using Values = Floats<kCodes>;
 // Adding this to a float of size below 2^22 rounds it to an integer, ties to even, and leaves that
 // integer in the low bits. It costs less than a conversion on every device.
 constexpr float kIntegerCarrier = 0x1.8p23f;
+constexpr uint32_t kCarrierBits = sycl::bit_cast<uint32_t>(kIntegerCarrier);
 
 template <int kBits>
 DS_XPU_INLINE bool starts_code_pack(uint64_t address) {
   return starts_pack<uint8_t, kCodes * kBits / 8>(address);
 }
 
-// Rounds `values`, which must be in range, and writes them as the codes of elements `at` onwards.
-template <int kBits, class Access, class Index>
-DS_XPU_INLINE void write_codes(Access access, uint8_t* codes, Index at, Values values) {
-  const auto bytes = sycl::bit_cast<Bits<kCodes>>(values + kIntegerCarrier).convert<uint8_t>();
-  if constexpr (kBits == 8) {
-    access.write(codes + at, bytes);
-  } else {
-    using Pairs = sycl::vec<uint16_t, kCodes / 2>;
-    const auto pairs = sycl::bit_cast<Pairs>(bytes) & Pairs(0x0f0f);
-    const Pairs packed = (pairs << Pairs(4)) | (pairs >> Pairs(8));
-    access.halved().write(codes + (at >> 1), packed.convert<uint8_t>());
+template <int kBits>
+using CodeBytes = sycl::vec<uint8_t, kCodes * kBits / 8>;
+
+// A GPU's items are scalar, so they work on a pack's codes as 32-bit words.
+template <int kBits>
+struct CodeWords {
+  static constexpr int kPerWord = 32 / kBits;
+  static constexpr uint32_t kSignBits = kBits == 8 ? 0x80808080 : 0x88888888;
+  using Words = Bits<kCodes / kPerWord>;
+
+  static constexpr int shift_of(int code) { return (code % kPerWord ^ (kBits == 4)) * kBits; }
+
+  // One multiply-add for each code. The carriers' own bits add up to a constant, taken off first.
+  DS_XPU_INLINE static CodeBytes<kBits> pack(Bits<kCodes> carried) {
+    Words words(kSignBits);
+#pragma unroll
+    for (int i = 0; i < kCodes; ++i)
+      words[i / kPerWord] += (carried[i] - kCarrierBits) << shift_of(i);
+    return sycl::bit_cast<CodeBytes<kBits>>(words ^ kSignBits);
   }
+
+  // A half-word becomes the mantissa of 2^23. Masking then leaves one code in it, still shifted,
+  // and an exact multiply-add takes off the shift, the 2^23 and the bias of a flipped sign bit.
+  template <bool kSigned>
+  DS_XPU_INLINE static Values unpack(CodeBytes<kBits> bytes) {
+    constexpr uint32_t kTwoToThe23 = sycl::bit_cast<uint32_t>(0x1p23f);
+    const Words words = sycl::bit_cast<Words>(bytes) ^ (kSigned ? kSignBits : 0u);
+    Values values;
+#pragma unroll
+    for (int i = 0; i < kCodes; ++i) {
+      const int shift = shift_of(i) % 16;
+      const uint32_t half_word = words[i / kPerWord] >> (shift_of(i) - shift) & 0xffff;
+      const uint32_t code = (half_word + kTwoToThe23) & (((1u << kBits) - 1) << shift | 0xffff0000);
+      const float zero = (1 << (23 - shift)) + (kSigned << (kBits - 1));
+      values[i] = sycl::fma(sycl::bit_cast<float>(code), 1.0f / (1 << shift), -zero);
+    }
+    return values;
+  }
+};
+
+// A CPU works on all of a pack's codes in one SIMD register.
+template <int kBits>
+struct CodeLanes {
+  using Pairs = sycl::vec<uint16_t, kCodes / 2>;
+
+  DS_XPU_INLINE static CodeBytes<kBits> pack(Bits<kCodes> carried) {
+    const auto bytes = carried.convert<uint8_t>();
+    if constexpr (kBits == 8) {
+      return bytes;
+    } else {
+      const Pairs pairs = sycl::bit_cast<Pairs>(bytes) & Pairs(0x0f0f);
+      return ((pairs << Pairs(4)) | (pairs >> Pairs(8))).convert<uint8_t>();
+    }
+  }
+
+  template <bool kSigned>
+  DS_XPU_INLINE static Values unpack(CodeBytes<kBits> bytes) {
+    Bits<kCodes> codes;
+    if constexpr (kBits == 8) {
+      codes = bytes.template convert<uint32_t>();
+    } else {
+      const Pairs packed = bytes.template convert<uint16_t>();
+      const Pairs pairs = ((packed >> Pairs(4)) | (packed << Pairs(8))) & Pairs(0x0f0f);
+      codes = sycl::bit_cast<CodeBytes<8>>(pairs).template convert<uint32_t>();
+    }
+    // Flipping the sign bit makes a code unsigned, with a bias that the subtraction takes off.
+    constexpr uint32_t kZero = kCarrierBits | (kSigned << (kBits - 1));
+    return sycl::bit_cast<Values>(codes ^ kZero) - sycl::bit_cast<float>(kZero);
+  }
+};
+
+template <int kBits>
+using Codes = std::conditional_t<kSolo, CodeLanes<kBits>, CodeWords<kBits>>;
+
+// Rounds `values`, which must be in range.
+template <int kBits>
+DS_XPU_INLINE CodeBytes<kBits> to_codes(Values values) {
+  return Codes<kBits>::pack(sycl::bit_cast<Bits<kCodes>>(values + kIntegerCarrier));
+}
+
+// Here and below, `at` counts codes, not bytes.
+template <int kBits, class Access, class Index>
+DS_XPU_INLINE void write_codes(Access access, uint8_t* codes, Index at, CodeBytes<kBits> bytes) {
+  if constexpr (kBits == 8)
+    access.write(codes + at, bytes);
+  else
+    access.halved().write(codes + (at >> 1), bytes);
 }
 
 template <int kBits, bool kSigned, class Access, class Index>
 DS_XPU_INLINE Values read_codes(Access access, const uint8_t* codes, Index at) {
-  sycl::vec<uint8_t, kCodes> bytes;
-  if constexpr (kBits == 8) {
-    bytes = access.read(codes + at);
-  } else {
-    using Pairs = sycl::vec<uint16_t, kCodes / 2>;
-    const Pairs packed = access.halved().read(codes + (at >> 1)).template convert<uint16_t>();
-    bytes = sycl::bit_cast<decltype(bytes)>(((packed >> Pairs(4)) | (packed << Pairs(8))) &
-                                            Pairs(0x0f0f));
-  }
-  // Flipping the sign bit makes a code unsigned, with a bias that the subtraction takes off.
-  constexpr uint32_t kBias = kSigned ? 1 << (kBits - 1) : 0;
-  constexpr uint32_t kPattern = sycl::bit_cast<uint32_t>(kIntegerCarrier) | kBias;
-  return sycl::bit_cast<Values>(bytes.template convert<uint32_t>() ^ kPattern) -
-         (kIntegerCarrier + kBias);
+  if constexpr (kBits == 8)
+    return Codes<8>::unpack<kSigned>(access.read(codes + at));
+  else
+    return Codes<4>::unpack<kSigned>(access.halved().read(codes + (at >> 1)));
 }

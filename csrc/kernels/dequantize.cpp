@@ -24,6 +24,8 @@ struct Unsigned {
   }
 };
 
+constexpr int kPacksAtOnce = 2;
+
 template <class Format, class T, int kBits>
 DS_XPU_INLINE void dequantize(const Dequantize& a) {
   for_each_share(a.groups, [&](const Share& share) {
@@ -36,23 +38,27 @@ DS_XPU_INLINE void dequantize(const Dequantize& a) {
       return read_codes<kBits, Format::kSigned>(access, codes, at);
     };
     const auto write = [&](auto access, auto at, Values values) {
-      access.write(output + at, narrow<T>(values * params.scale + params.offset));
+      access.write(output + at, narrow<T>(params.decode(values)));
     };
 
     const bool aligned = size % kCodes == 0 && starts_code_pack<kBits>(a.codes);
-    if (!kSolo && aligned && size <= share.team_size * kHeldPacks * kCodes) {
-      const HeldPacks packs(share, size);
-      Values values[kHeldPacks];
+    const int64_t round = share.team_size * kPacksAtOnce * kCodes;
+    int64_t done = 0;
+    for (; !kSolo && aligned && done + round <= size; done += round) {
+      const auto at = [&](int pack) {
+        return done + (pack * share.team_size + share.lane) * kCodes;
+      };
+      Values values[kPacksAtOnce];
 #pragma unroll
-      for (int pack = 0; pack < kHeldPacks; ++pack)
-        values[pack] = read(Whole<kCodes>{}, packs.at[pack]);
+      for (int pack = 0; pack < kPacksAtOnce; ++pack)
+        values[pack] = read(Whole<kCodes>{}, at(pack));
 #pragma unroll
-      for (int pack = 0; pack < kHeldPacks; ++pack)
-        if (packs.real[pack]) write(Whole<kCodes>{}, packs.at[pack], values[pack]);
-    } else {
-      for_each_pack<kCodes>(size, aligned, share.lane, share.team_size,
-                            [&](auto access, int64_t at) { write(access, at, read(access, at)); });
+      for (int pack = 0; pack < kPacksAtOnce; ++pack)
+        write(Whole<kCodes>{}, at(pack), values[pack]);
     }
+    for_each_pack(share, size - done, aligned, [&](auto access, int64_t at) {
+      write(access, done + at, read(access, done + at));
+    });
   });
 }
 

@@ -7,15 +7,24 @@
 
 #include <cstdint>
 #include <sycl/sycl.hpp>
+// Before 2026, sycl.hpp leaves this one out.
+#include <sycl/ext/oneapi/work_group_static.hpp>
 
 namespace syclx = sycl::ext::oneapi::experimental;
 
 #ifdef DS_XPU_SOLO
 constexpr bool kSolo = true;
+constexpr int kSubGroupSize = 1;
 #define DS_XPU_WORK_GROUP SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::work_group_size<1>))
 #else
+// Every Xe GPU has this width. Left to choose, the compiler takes 32 on Max, and spills, or 8 on
+// Arc.
+#ifndef DS_XPU_SUB_GROUP_SIZE
+#define DS_XPU_SUB_GROUP_SIZE 16
+#endif
 constexpr bool kSolo = false;
-#define DS_XPU_WORK_GROUP
+constexpr int kSubGroupSize = DS_XPU_SUB_GROUP_SIZE;
+#define DS_XPU_WORK_GROUP SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::sub_group_size<kSubGroupSize>))
 #endif
 
 // Declares kernel `name`, which hands its one argument to the function given last.

@@ -13,10 +13,17 @@ struct Lamb {
   float step_size, min_ratio, max_ratio;
 };
 
-using Pack = Floats<kPack<float>>;
-
+template <class Pack>
 DS_XPU_INLINE Pack update(const Lamb& a, Pack p, Pack m, Pack v) {
   return m / (sycl::sqrt(v + a.eps_inside) + a.eps_outside) + a.decay * p;
+}
+
+template <int N>
+DS_XPU_INLINE float sum_of(Floats<N> values) {
+  if constexpr (N <= 2)
+    return N == 1 ? values[0] : values[0] + values[N - 1];
+  else
+    return sum_of<N / 2>(Floats<N / 2>(values.lo()) + Floats<N / 2>(values.hi()));
 }
 
 DS_XPU_INLINE Pair sum_over_work_group(Pair mine) {
@@ -33,22 +40,20 @@ DS_XPU_INLINE void moments(const Lamb& a) {
   float* exp_avg = tile.in<float>(tile.row.exp_avg);
   float* exp_avg_sq = tile.in<float>(tile.row.exp_avg_sq);
 
-  Pack param_squares(0.0f), update_squares(0.0f);
+  Pair squares{0.0f, 0.0f};
   tile.for_each<float>([&](auto access, int at) {
-    const Pack g = widen(access.read(grad + at)) * a.inverse_grad_scale;
-    const Pack p = access.read(param + at);
-    const Pack m = a.beta1 * access.read(exp_avg + at) + a.one_minus_beta1 * g;
-    const Pack v = a.beta2 * access.read(exp_avg_sq + at) + a.one_minus_beta2 * g * g;
+    const auto g = widen(access.read(grad + at)) * a.inverse_grad_scale;
+    const auto p = access.read(param + at);
+    const auto m = a.beta1 * access.read(exp_avg + at) + a.one_minus_beta1 * g;
+    const auto v = a.beta2 * access.read(exp_avg_sq + at) + a.one_minus_beta2 * g * g;
     access.write(exp_avg + at, m);
     access.write(exp_avg_sq + at, v);
 
-    const Pack u = update(a, p, m, v);
-    param_squares += access.zero_padding(p * p);
-    update_squares += access.zero_padding(u * u);
+    const auto u = update(a, p, m, v);
+    squares = {squares.first + sum_of(p * p), squares.second + sum_of(u * u)};
   });
 
-  const auto add = [](auto a, auto b) { return a + b; };
-  const Pair total = sum_over_work_group({fold(param_squares, add), fold(update_squares, add)});
+  const Pair total = sum_over_work_group(squares);
   if (item_index() == 0) global<Pair>(a.tile_squares)[work_group_index()] = total;
 }
 
@@ -79,7 +84,7 @@ DS_XPU_INLINE void apply(const Lamb& a) {
   const float step_size = a.step_size * *global<float>(a.ratio);
 
   const auto visit = [&](auto access, int at) {
-    Pack p = access.read(param + at);
+    auto p = access.read(param + at);
     p -= step_size * update(a, p, access.read(exp_avg + at), access.read(exp_avg_sq + at));
     access.write(param + at, p);
     if (a.param_copy) access.write(tile.in<Copy>(a.param_copy) + at, narrow<Copy>(p));

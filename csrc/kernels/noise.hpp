@@ -12,22 +12,29 @@ DS_XPU_INLINE Word scramble(Word x) {
   return x ^ (x >> 16u);
 }
 
-// Three independent draws of 16 bits for each element of the pack that starts at `element`.
-template <int N>
-struct Noise {
-  Bits<N> first, second, third;
+// Shared by a tile, since none straddles a multiple of 2^32 elements.
+DS_XPU_INLINE uint32_t noise_key(uint64_t seed, uint32_t step, int64_t element) {
+  uint32_t key = scramble(uint32_t(seed));
+  key = scramble(key + uint32_t(seed >> 32));
+  key = scramble(key + step);
+  return scramble(key + uint32_t(element >> 32));
+}
 
-  DS_XPU_INLINE Noise(uint64_t seed, uint32_t step, int64_t element) {
-    const uint32_t key = scramble(scramble(uint32_t(seed)) + step);
-    const uint32_t upper_key =
-        scramble(scramble(uint32_t(seed >> 32) ^ key) + uint32_t(element >> 32));
-    Bits<N> index;
+// Three uncorrelated draws of 16 bits for each element of the pack that starts at `element`.
+template <int N>
+class Noise {
+ public:
+  DS_XPU_INLINE Noise(uint32_t key, uint32_t element) {
+    // A pack starts at a multiple of N, so the exclusive or with i adds it.
 #pragma unroll
-    for (int i = 0; i < N; ++i) index[i] = uint32_t(element) + i;
-    const Bits<N> hash = scramble(index ^ key);
-    const Bits<N> rehash = scramble(hash + upper_key);
-    first = rehash >> 16u;
-    second = rehash & 0xffffu;
-    third = hash >> 16u;
+    for (int i = 0; i < N; ++i) hash_[i] = element ^ key ^ i;
+    hash_ = scramble(hash_);
   }
+
+  DS_XPU_INLINE Bits<N> first() const { return hash_ >> 16u; }
+  DS_XPU_INLINE Bits<N> second() const { return hash_ & 0xffffu; }
+  DS_XPU_INLINE Bits<N> third() const { return (hash_ * 0x9e3779b1u) >> 16u; }
+
+ private:
+  Bits<N> hash_;
 };

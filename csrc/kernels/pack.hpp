@@ -44,7 +44,6 @@ struct Whole {
   DS_XPU_INLINE void write(T* to, sycl::vec<T, N> values) const {
     reinterpret_cast<Stored<T>*>(to)->elements = values;
   }
-  DS_XPU_INLINE Floats<N> zero_padding(Floats<N> values) const { return values; }
   DS_XPU_INLINE Whole<N / 2> halved() const { return {}; }
 };
 
@@ -67,24 +66,8 @@ struct Partial {
     for (int i = 0; i < N; ++i)
       if (i < count) to[i] = values[i];
   }
-  DS_XPU_INLINE Floats<N> zero_padding(Floats<N> values) const {
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = i < count ? values[i] : 0.0f;
-    return values;
-  }
   DS_XPU_INLINE Partial<N / 2> halved() const { return {count / 2}; }
 };
-
-// Calls visit(access, position) on every `stride`-th pack of a run, starting with pack `first`.
-template <int N, class Index, class Visit>
-DS_XPU_INLINE void for_each_pack(Index size, bool aligned, int first, int stride, Visit visit) {
-  Index at = first * N;
-  if (aligned || kSolo)
-    for (; at + N <= size; at += stride * N) [[clang::always_inline]]
-      visit(Whole<N>{}, at);
-  for (; at < size; at += stride * N) [[clang::always_inline]]
-    visit(Partial<N>{static_cast<int>(std::min<Index>(size - at, N))}, at);
-}
 
 template <class T, int N>
 DS_XPU_INLINE Floats<N> widen(sycl::vec<T, N> stored) {
@@ -110,15 +93,4 @@ DS_XPU_INLINE sycl::vec<T, N> narrow(Floats<N> values) {
     return to_bf16(values, ((sycl::bit_cast<Bits<N>>(values) >> 16u) & 1u) + 0x7fffu);
   else
     return values.template convert<T>();
-}
-
-// Combines a pack's elements into one, half against half.
-template <int N, class Combine>
-DS_XPU_INLINE float fold(Floats<N> values, Combine combine) {
-  if constexpr (N == 1)
-    return values[0];
-  else if constexpr (N == 2)
-    return combine(float(values[0]), float(values[1]));
-  else
-    return fold<N / 2>(combine(Floats<N / 2>(values.lo()), Floats<N / 2>(values.hi())), combine);
 }

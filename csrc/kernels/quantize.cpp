@@ -1,20 +1,30 @@
 // Group-wise quantization, which can also reorder the groups for ZeRO++'s two all-to-alls.
 #include "encode.hpp"
 
+// Divides numbers below 2^31 by a multiplication, as GPUs have no integer divider.
+struct Divisor {
+  uint32_t value, multiplier, shift;
+
+  DS_XPU_INLINE uint32_t into(uint32_t number) const {
+    return uint64_t(number) * multiplier >> shift;
+  }
+};
+
 struct Quantize {
   Encoded out;
   uint64_t input;
-  uint32_t nodes, devices_per_node, slices, groups_per_slice;
+  Divisor groups_per_slice, nodes, devices_per_node;
+  uint32_t slices;
 };
 
 // The input runs [node][device][slice][group], and the output [slice][device][node][group].
 DS_XPU_INLINE uint32_t source_group(const Quantize& a, uint32_t group) {
-  if (a.groups_per_slice == a.out.groups.count) return group;
-  const uint32_t part = group / a.groups_per_slice;
-  const uint32_t node = part % a.nodes, rest = part / a.nodes;
-  const uint32_t device = rest % a.devices_per_node, slice = rest / a.devices_per_node;
-  const uint32_t source_part = (node * a.devices_per_node + device) * a.slices + slice;
-  return group + (source_part - part) * a.groups_per_slice;
+  const uint32_t part = a.groups_per_slice.into(group);
+  const uint32_t rest = a.nodes.into(part), node = part - rest * a.nodes.value;
+  const uint32_t slice = a.devices_per_node.into(rest);
+  const uint32_t device = rest - slice * a.devices_per_node.value;
+  const uint32_t source_part = (node * a.devices_per_node.value + device) * a.slices + slice;
+  return group + (source_part - part) * a.groups_per_slice.value;
 }
 
 template <class T>
@@ -26,8 +36,8 @@ template <class T, int kBits>
 DS_XPU_INLINE void streamed(const Quantize& a) {
   for_each_share(a.out.groups, [&](const Share& share) {
     const T* input = group_input<T>(a, share);
-    encode_streamed<kBits>(a.out, share, starts_pack<T, kCodes>(a.input),
-                           [&](auto access, int64_t at) { return widen(access.read(input + at)); });
+    encode_streamed<kBits, T>(a.out, share, starts_pack<T, kCodes>(a.input),
+                              [&](auto access, int64_t at) { return access.read(input + at); });
   });
 }
 
@@ -35,12 +45,23 @@ template <class T, int kBits>
 DS_XPU_INLINE void held(const Quantize& a) {
   for_each_share(a.out.groups, [&](const Share& share) {
     const T* input = group_input<T>(a, share);
-    const HeldPacks packs(share, a.out.groups.size);
-    Values values[kHeldPacks];
+    const uint32_t size = a.out.groups.size;
+    const auto at = [&](int pack) -> uint32_t {
+      return (pack * share.team_size + share.lane) * kCodes;
+    };
+
+    sycl::vec<T, kCodes> values[kHeldPacks];
+    // A pack past the end repeats the last, so that all load at once, with no branch.
 #pragma unroll
     for (int pack = 0; pack < kHeldPacks; ++pack)
-      values[pack] = widen(Whole<kCodes>{}.read(input + packs.at[pack]));
-    encode_held<kBits>(a.out, share, packs, values);
+      values[pack] = Whole<kCodes>{}.read(input + std::min<uint32_t>(at(pack), size - kCodes));
+
+    encode<kBits>(a.out, share, held_range(share, values), [&](uint8_t* codes, auto code) {
+#pragma unroll
+      for (int pack = 0; pack < kHeldPacks; ++pack)
+        if (at(pack) < size)
+          write_codes<kBits>(Whole<kCodes>{}, codes, at(pack), code(widen(values[pack])));
+    });
   });
 }
 

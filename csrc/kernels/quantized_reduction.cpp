@@ -17,25 +17,45 @@ struct Reduction {
   }
 };
 
+// An item's codes lie side by side, as single packs of codes are too small to keep memory busy.
+template <int kBits>
+struct HeldCodes {
+  CodeBytes<kBits> packs[kHeldPacks];
+};
+
 // Serves only input and output groups of one size, which is what ZeRO++ asks for.
 template <int kBits>
 DS_XPU_INLINE void held(const Reduction& a) {
+  using Held = HeldCodes<kBits>;
+  using Stored = std::array<Bits<4>, sizeof(Held) / 16>;
   for_each_share(a.out.groups, [&](const Share& share) {
-    const HeldPacks packs(share, a.out.groups.size);
+    // An item past the end of the group repeats the last one's work.
+    const int lanes = uint32_t(a.out.groups.size) / (kHeldPacks * kCodes);
+    const int lane = sycl::min(share.lane, lanes - 1);
+
     Values sums[kHeldPacks] = {};
     float offsets = 0;
+#pragma unroll 16 / kBits
     for (int piece = 0; piece < a.pieces; ++piece) {
-      const uint8_t* codes = a.codes_of<kBits>(piece, share.group);
+      const auto* from = reinterpret_cast<const Stored*>(a.codes_of<kBits>(piece, share.group));
+      const auto codes = sycl::bit_cast<Held>(from[lane]);
       const Params params = a.params_of(piece, share.group);
       offsets += params.offset;
 #pragma unroll
       for (int pack = 0; pack < kHeldPacks; ++pack)
-        sums[pack] +=
-            read_codes<kBits, true>(Whole<kCodes>{}, codes, packs.at[pack]) * params.scale;
+        sums[pack] = sycl::fma(Codes<kBits>::template unpack<true>(codes.packs[pack]),
+                               Values(params.scale), sums[pack]);
     }
+    if (!a.out.groups.symmetric)
 #pragma unroll
-    for (int pack = 0; pack < kHeldPacks; ++pack) sums[pack] += offsets;
-    encode_held<kBits>(a.out, share, packs, sums);
+      for (int pack = 0; pack < kHeldPacks; ++pack) sums[pack] += offsets;
+
+    encode<kBits>(a.out, share, held_range(share, sums), [&](uint8_t* to, auto code) {
+      Held codes;
+#pragma unroll
+      for (int pack = 0; pack < kHeldPacks; ++pack) codes.packs[pack] = code(sums[pack]);
+      if (lane == share.lane) reinterpret_cast<Stored*>(to)[lane] = sycl::bit_cast<Stored>(codes);
+    });
   });
 }
 
@@ -59,12 +79,12 @@ DS_XPU_INLINE void streamed(const Reduction& a) {
           }
         } else {
           const Params params = a.params_of(piece, share.group);
-          sum += codes * params.scale + params.offset;
+          sum += params.decode(codes);
         }
       }
       return sum;
     };
-    encode_streamed<kBits>(a.out, share, starts_code_pack<kBits>(a.codes), read_sum);
+    encode_streamed<kBits, float>(a.out, share, starts_code_pack<kBits>(a.codes), read_sum);
   });
 }
 

@@ -3,7 +3,7 @@
 
 #include "kernel.hpp"
 
-constexpr int kMaxSubGroups = 64;
+constexpr int kMaxItems = 256;
 
 // Two numbers that are reduced together, for the price of one barrier.
 struct Pair {
@@ -15,20 +15,23 @@ template <class Combine>
 DS_XPU_INLINE Pair reduce_over_team(Pair mine, int team_size, Combine combine) {
   if constexpr (!kSolo) {
     const auto sub_group = this_item().get_sub_group();
-    const int width = sub_group.get_max_local_range()[0];
-    for (int distance = 1; distance < sycl::min(team_size, width); distance *= 2)
-      mine = combine(mine, {sycl::permute_group_by_xor(sub_group, mine.first, distance),
-                            sycl::permute_group_by_xor(sub_group, mine.second, distance)});
 
-    if (team_size > width) {
-      static syclx::work_group_static<Pair[kMaxSubGroups]> storage;
+#pragma unroll
+    for (int distance = 1; distance < kSubGroupSize; distance *= 2)
+      if (distance < team_size)
+        mine = combine(mine, {sycl::permute_group_by_xor(sub_group, mine.first, distance),
+                              sycl::permute_group_by_xor(sub_group, mine.second, distance)});
+
+    if (team_size > kSubGroupSize) {
+      static syclx::work_group_static<Pair[kMaxItems / kSubGroupSize]> storage;
       Pair* shared = &storage[0];
       const int own = sub_group.get_group_linear_id();
       if (sub_group.leader()) shared[own] = mine;
       sycl::group_barrier(this_item().get_group());
-      const int members = team_size >> sycl::ctz(width);
+      const int members = unsigned(team_size) / kSubGroupSize;
       const int first = own & -members;
       mine = shared[first];
+#pragma unroll 1
       for (int member = 1; member < members; ++member) mine = combine(mine, shared[first + member]);
     }
   }

@@ -31,13 +31,18 @@ struct Tile {
     return global<T>(tensor) + start;
   }
 
-  // Calls visit(access, position in the tile) on this item's packs.
-  template <class T, class Visit>
+  // Calls visit(access, position in the tile) on this item's packs, then on its loose elements.
+  template <class T, int N = kPack<T>, class Visit>
   DS_XPU_INLINE void for_each(Visit visit, bool others_aligned = true) const {
     // Decided for each parameter, since a ZeRO partition starts anywhere.
-    const bool aligned =
-        starts_pack<T, kPack<T>>(row.param | row.grad | row.exp_avg | row.exp_avg_sq);
-    for_each_pack<kPack<T>>(size, aligned && others_aligned, item_index(), item_count(), visit);
+    const bool aligned = starts_pack<T, N>(row.param | row.grad | row.exp_avg | row.exp_avg_sq);
+    const int packed = aligned && others_aligned ? size & -N : 0;
+#pragma unroll 1
+    for (int at = item_index() * N; at < packed; at += item_count() * N) [[clang::always_inline]]
+      visit(Whole<N>{}, at);
+#pragma unroll 1
+    for (int at = packed + item_index(); at < size; at += item_count()) [[clang::always_inline]]
+      visit(Whole<1>{}, at);
   }
 };
 

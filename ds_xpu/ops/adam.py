@@ -15,6 +15,8 @@ from ds_xpu.ops.tiles import Tiles
 from ds_xpu.runtime import kernels
 
 _FACTORS = struct.Struct("9f I")
+# By element size. 16-bit packs take more arithmetic, which a longer tile overlaps with loads.
+_PACKS_PER_ITEM = {4: 1, 2: 2}
 
 
 def adam_step(
@@ -59,5 +61,6 @@ def _checked_seeds(seeds: Sequence[int] | None, tensors: TensorLists) -> list[in
 def _launch(tensors: TensorLists, factors: AdamFactors, seeds: list[int] | None) -> None:
     name = f"adam_{FLOAT_NAMES[tensors.dtype]}{'_stochastic' if seeds else ''}"
     kernel = kernels.load(tensors.device, "adam", name)
-    tiles = Tiles(tensors.device, tensors.dtype, tensors.sizes, tensors.addresses, seeds)
+    packs = _PACKS_PER_ITEM[tensors.dtype.itemsize]
+    tiles = Tiles(tensors.device, tensors.dtype, tensors.sizes, tensors.addresses, seeds, packs)
     tiles.launch(kernel, _FACTORS.pack(*factors))

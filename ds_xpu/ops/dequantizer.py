@@ -9,6 +9,7 @@ from ds_xpu.ops.checks import FLOAT_NAMES, check_tensor
 from ds_xpu.ops.dispatch import run
 from ds_xpu.ops.fallback import quantizer as fallback
 from ds_xpu.ops.groups import (
+    PACK,
     Groups,
     Teams,
     check_params,
@@ -19,6 +20,7 @@ from ds_xpu.ops.groups import (
 from ds_xpu.runtime import kernels
 
 _ARGUMENTS = struct.Struct("4Q")
+_ELEMENTS_PER_ITEM = 2 * PACK
 
 
 def dequantize(
@@ -65,5 +67,5 @@ def _launch(
     output = codes.new_empty((groups.number, groups.size), dtype=dtype)
     tensors = (codes, output, params, minimums)
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
-    Teams(codes.device, groups).launch(kernel, _ARGUMENTS.pack(*addresses))
+    Teams(codes.device, groups, _ELEMENTS_PER_ITEM).launch(kernel, _ARGUMENTS.pack(*addresses))
     return output

@@ -12,8 +12,10 @@ from ds_xpu.runtime import kernels
 MAX_GROUPS = 2**31 - 1
 
 _GROUPS = struct.Struct("q 4i")
-_PACK = 8
-_HELD_ELEMENTS = 4 * _PACK
+PACK = 8
+HELD_ELEMENTS = 4 * PACK
+# Small work-groups start and retire more evenly than large ones.
+_LEAST_ITEMS = 128
 _SOLO_RUN = 65536
 
 
@@ -75,17 +77,19 @@ def scaled_last_dimension(name: str, tensor: Tensor, times: int, over: int) -> t
 class Teams:
     """Gives each group the fewest work-items that can hold it in registers, or else all."""
 
-    def __init__(self, device: torch.device, groups: Groups) -> None:
+    def __init__(
+        self, device: torch.device, groups: Groups, elements_per_item: int = HELD_ELEMENTS
+    ) -> None:
         geometry = kernels.geometry(device)
-        self._items = geometry.items
-        needed = -(-groups.size // _HELD_ELEMENTS)
-        shift = min((needed - 1).bit_length(), self._items.bit_length() - 1)
+        needed = -(-groups.size // elements_per_item)
+        shift = min((needed - 1).bit_length(), geometry.items.bit_length() - 1)
+        self._items = min(max(1 << shift, _LEAST_ITEMS), geometry.items)
         if geometry.solo:
             per_core = -(-groups.number // geometry.compute_units)
             per_work_group = min(-(-_SOLO_RUN // groups.size), per_core)
         else:
             per_work_group = self._items >> shift
-        self.can_hold = not geometry.solo and needed <= self._items and groups.size % _PACK == 0
+        self.can_hold = not geometry.solo and needed <= self._items
         self._work_groups = -(-groups.number // per_work_group)
         self._head = _GROUPS.pack(
             groups.size, groups.number, shift, per_work_group, groups.symmetric

@@ -15,7 +15,7 @@ from ds_xpu.runtime import kernels
 
 _ARGUMENTS = struct.Struct("3Q i 11f")
 # Longer tiles than Adam's, to spread the cost of each work-group's reduction.
-_PACKS_PER_ITEM = 4
+_PACKS_PER_ITEM = 2
 
 
 def lamb_step(

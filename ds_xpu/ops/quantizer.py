@@ -8,10 +8,10 @@ from torch import Tensor
 from ds_xpu.ops.checks import FLOAT_NAMES, check_count, check_tensor
 from ds_xpu.ops.dispatch import run
 from ds_xpu.ops.fallback import quantizer as fallback
-from ds_xpu.ops.groups import Groups, Teams, codes_per_byte, scaled_last_dimension, split
+from ds_xpu.ops.groups import PACK, Groups, Teams, codes_per_byte, scaled_last_dimension, split
 from ds_xpu.runtime import kernels
 
-_ARGUMENTS = struct.Struct("3Q 4I")
+_ARGUMENTS = struct.Struct("3Q 10I")
 
 
 def quantize(
@@ -50,12 +50,21 @@ def swizzle_quant(
 
 def _launch(x: Tensor, groups: Groups, order: tuple[int, int, int]) -> tuple[Tensor, Tensor]:
     teams = Teams(x.device, groups)
-    strategy = "held" if teams.can_hold and x.data_ptr() % 16 == 0 else "streamed"
+    aligned = groups.size % PACK == 0 and x.data_ptr() % 16 == 0
+    strategy = "held" if teams.can_hold and aligned else "streamed"
     name = f"quantize_{FLOAT_NAMES[x.dtype]}_int{groups.bits}_{strategy}"
     kernel = kernels.load(x.device, "quantize", name)
     codes = x.new_empty(groups.code_bytes, dtype=torch.int8)
     params = x.new_empty(groups.params_shape, dtype=torch.float32)
-    per_slice = groups.number // (order[0] * order[1] * order[2])
+    nodes, devices_per_node, slices = order
+    per_slice = groups.number // (nodes * devices_per_node * slices)
+    divisors = (*_divisor(per_slice), *_divisor(nodes), *_divisor(devices_per_node))
     addresses = (codes.data_ptr(), params.data_ptr(), x.data_ptr())
-    teams.launch(kernel, _ARGUMENTS.pack(*addresses, *order, per_slice))
+    teams.launch(kernel, _ARGUMENTS.pack(*addresses, *divisors, slices))
     return codes, params
+
+
+def _divisor(value: int) -> tuple[int, int, int]:
+    """With `value`, a multiplier and a shift that divide by it any number below 2^31."""
+    shift = 31 + (value - 1).bit_length()
+    return value, -(-(1 << shift) // value), shift

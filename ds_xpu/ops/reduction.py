@@ -9,6 +9,7 @@ from ds_xpu.ops.checks import check_count, check_tensor
 from ds_xpu.ops.dispatch import run
 from ds_xpu.ops.fallback import quantizer as fallback
 from ds_xpu.ops.groups import (
+    HELD_ELEMENTS,
     Groups,
     Teams,
     check_params,
@@ -53,7 +54,8 @@ def _launch(
     if summands.size != sums.size:
         strategy = "regrouped"
     else:
-        strategy = "held" if teams.can_hold and codes.data_ptr() % 8 == 0 else "streamed"
+        aligned = sums.size % HELD_ELEMENTS == 0 and codes.data_ptr() % 16 == 0
+        strategy = "held" if teams.can_hold and aligned else "streamed"
     name = f"quantized_reduction_int{sums.bits}_{strategy}"
     kernel = kernels.load(codes.device, "quantized_reduction", name)
     sum_codes, sum_params = codes.new_empty(sums.code_bytes), params.new_empty(sums.params_shape)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ds_xpu.ops.checks import FLOAT_NAMES, check_tensor
 
-_KIND = attrgetter("dtype", "device")
+_DTYPE = attrgetter("dtype")
 
 
 class TensorLists:
@@ -24,7 +24,7 @@ class TensorLists:
         if not self.params:
             return
         check_tensor(f"{next(iter(lists))}[0]", self.params[0], FLOAT_NAMES)
-        self.dtype, self.device = _KIND(self.params[0])
+        self.dtype, self.device = self.params[0].dtype, self.params[0].device
         every = list(chain(*self.lists))
         if not self._read_plain(every):
             self._check_one_by_one(lists)
@@ -41,7 +41,9 @@ class TensorLists:
         except (TypeError, RuntimeError):  # not tensors, or not dense ones
             return False
         return (
-            set(map(_KIND, every)) == {(self.dtype, self.device)}
+            set(map(_DTYPE, every)) == {self.dtype}
+            # The index will do: torch has one kind of GPU, and meta tensors have no address.
+            and len(set(map(Tensor.get_device, every))) == 1
             and sizes == self.sizes * len(self.lists)
             and all(map(Tensor.is_contiguous, every))
             and all(self.addresses)

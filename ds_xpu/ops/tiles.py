@@ -14,6 +14,8 @@ _TENSORS_IN_ROW = 4
 _PACK_BYTES = 16
 # Long enough to hide what a CPU pays for each work-group, short enough to share among its cores.
 _SOLO_TILE = 16384
+# Spreads the cost of finding a tile's row in the table.
+_TABLE_PACKS_PER_ITEM = 4
 
 
 class Tiles:
@@ -30,7 +32,7 @@ class Tiles:
     ) -> None:
         geometry = kernels.geometry(device)
         self.items = geometry.items
-        packs = self.items * packs_per_item
+        packs = self.items * max(packs_per_item, 1 if len(sizes) == 1 else _TABLE_PACKS_PER_ITEM)
         tile = _SOLO_TILE if geometry.solo else packs * _PACK_BYTES // dtype.itemsize
         *first_tiles, self.count = accumulate([-(-size // tile) for size in sizes], initial=0)
 

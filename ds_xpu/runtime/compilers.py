@@ -12,6 +12,9 @@ from ds_xpu.runtime.install import find_runtime
 from ds_xpu.runtime.launcher import launcher_path
 from ds_xpu.runtime.processes import run_tool
 
+# icpx turns fast maths on by default, which would lose NaN and infinity. 
+ICPX_FLAGS = ("-fsycl", "-O2", "-fno-fast-math")
+
 
 @dataclass(frozen=True)
 class BuiltInCompiler:
@@ -30,9 +33,8 @@ class Icpx:
     name: str
 
     def compile(self, source: Path, flags: Sequence[str], output: Path) -> None:
-        device_only = ["-fsycl", "-fsycl-device-only", "-fsycl-device-obj=spirv"]
-        # icpx turns fast maths on by default, which would lose NaN and infinity.
-        options = [*flags, "-O2", "-fno-fast-math"]
+        device_only = ["-fsycl-device-only", "-fsycl-device-obj=spirv"]
+        options = [*ICPX_FLAGS, *flags]
         run_tool(self.name, [self.name, *device_only, *options, source, "-o", output])
 
 

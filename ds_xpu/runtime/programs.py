@@ -28,6 +28,11 @@ class Program:
     def flags(self) -> list[str]:
         return ["-fno-sycl-instrument-device-code", *(["-DDS_XPU_SOLO"] if self.solo else [])]
 
+    def inputs(self) -> list[str]:
+        """All that the compiled program depends on."""
+        sources = (self.source, *sorted(KERNELS.glob("*.hpp")))
+        return [*(path.read_text() for path in sources), *self.flags]
+
 
 PROGRAMS = tuple(
     Program(source.stem, solo) for source in sorted(KERNELS.glob("*.cpp")) for solo in (False, True)
@@ -37,9 +42,8 @@ PROGRAMS = tuple(
 def build(program: Program) -> bytes:
     """The program's SPIR-V. Caches all that a later run needs to load it, and needs no GPU."""
     launcher_path()
-    sources = [path.read_text() for path in (program.source, *sorted(KERNELS.glob("*.hpp")))]
 
     def compile_to(output: Path) -> None:
         find_compiler().compile(program.source, program.flags, output)
 
-    return fetch(f"{program.name}.spv", [*sources, *program.flags], compile_to).content
+    return fetch(f"{program.name}.spv", program.inputs(), compile_to).content

@@ -19,11 +19,9 @@ def _scramble(x: Word) -> Word:
 def draws(seed: int, step: int, start: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Three draws of 16 bits for each element of `like`, which are elements `start` onwards."""
     element = torch.arange(start, start + like.numel(), device=like.device)
-    key = _scramble(_scramble(seed) + step)
-    upper_key = _scramble(_scramble((seed >> 32) ^ key) + (element >> 32))
-    hashed = _scramble(element ^ key)
-    rehashed = _scramble(hashed + upper_key)
-    return rehashed >> 16, rehashed & 0xFFFF, hashed >> 16
+    key = _scramble(_scramble(_scramble(seed) + (seed >> 32)) + step)
+    hashed = _scramble(element ^ _scramble(key + (element >> 32)))
+    return hashed >> 16, hashed & 0xFFFF, (hashed * 0x9E3779B1 & _WORD) >> 16
 
 
 def round_to_bf16(values: Tensor, noise: Tensor) -> Tensor:

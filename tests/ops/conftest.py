@@ -1,0 +1,29 @@
+import warnings
+from contextlib import nullcontext
+
+import pytest
+
+from ds_xpu.runtime import kernels
+from ds_xpu.runtime.errors import KernelUnavailable
+from tests.rigs.ops import PoisonedOutputs, launching
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    def refuse(key, make):
+        raise KernelUnavailable("the test took them away")
+
+    monkeypatch.setattr(kernels, "_once", refuse)
+    monkeypatch.setenv("DS_XPU_REQUIRE_KERNELS", "0")
+    warnings.filterwarnings("ignore", "ds_xpu is using slower torch ops")
+
+
+@pytest.fixture(params=["kernel", "fallback"])
+def running(request):
+    """Runs a test twice. `with running(prefix)` proves, the first time, that the kernel ran."""
+    if request.param == "fallback":
+        request.getfixturevalue("without_kernels")
+        yield nullcontext
+    else:
+        with PoisonedOutputs():
+            yield launching
