@@ -21,7 +21,7 @@ def token_blocks(tokenizer: Any, length: int = 64) -> torch.Tensor:
     return blocks[torch.randperm(len(blocks), generator=torch.Generator().manual_seed(0))]
 
 
-def word_order_samples(tokenizer: Any, length: int = 24) -> list[dict[str, torch.Tensor]]:
+def word_order_samples(tokenizer: Any, length: int = 24) -> Any:
     """A classification task: label 1 is a paragraph's opening words, and 0 the same shuffled."""
     generator = random.Random(0)
     texts, labels = [], []

@@ -9,7 +9,7 @@ import argparse
 import lightning
 import torch
 from corpus import token_blocks
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ds_xpu.lightning
@@ -20,7 +20,8 @@ class LanguageModel(lightning.LightningModule):
         super().__init__()
         self.model = AutoModelForCausalLM.from_pretrained(name).train()
 
-    def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
+    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        [tokens] = batch
         loss = self.model(tokens, labels=tokens).loss
         self.log("loss", loss, prog_bar=True)
         return loss
@@ -48,4 +49,4 @@ if __name__ == "__main__":
         enable_checkpointing=False,
     )
     blocks = token_blocks(AutoTokenizer.from_pretrained(options.model))
-    trainer.fit(LanguageModel(options.model), DataLoader(blocks, batch_size=2))
+    trainer.fit(LanguageModel(options.model), DataLoader(TensorDataset(blocks), batch_size=2))

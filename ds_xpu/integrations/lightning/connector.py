@@ -2,7 +2,8 @@
 
 For one device it builds a strategy on the CPU without asking the accelerator, and it uses a
 strategy object such as `DDPStrategy(...)` as given. Fabric never shows the accelerator its
-strategy, so both are corrected on the connector, while it builds a Trainer or a Fabric.
+strategy, so both are corrected on the connector, while it builds a Trainer or a Fabric. A strategy
+that would still assume CUDA is refused here.
 """
 
 from importlib import import_module

@@ -18,7 +18,7 @@ from ds_xpu.cluster.rank import current_placement
 from ds_xpu.integrations.devices import device_type
 from ds_xpu.integrations.lightning.packages import PACKAGES, package_of, subclass
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the real base is known only once a mixin is joined to it
     from typing import Any as StockStrategy
 else:
     StockStrategy = object
