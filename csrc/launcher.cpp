@@ -61,7 +61,7 @@ const char* load_kernel(sycl::queue* queue, const std::byte* spirv, int64_t size
 
 // Every kernel takes one struct by value, so the compiler cannot drop or shift an argument.
 const char* launch_kernel(sycl::queue* queue, sycl::kernel* kernel, const void* arguments,
-                          int64_t size, int64_t work_groups, int64_t items) {
+                          int64_t size, int64_t work_groups, int64_t items, bool wait) {
   return guarded([&] {
     static std::mutex setting_arguments;  // they are state of the kernel, which threads share
     std::unique_lock lock(setting_arguments);
@@ -70,8 +70,7 @@ const char* launch_kernel(sycl::queue* queue, sycl::kernel* kernel, const void* 
       handler.parallel_for(sycl::nd_range<1>(work_groups * items, items), *kernel);
     });
     lock.unlock();
-    // On a GPU the stream orders later work. Torch's CPU code knows no stream.
-    if (queue->get_device().is_cpu()) done.wait_and_throw();
+    if (wait) done.wait_and_throw();
   });
 }
 

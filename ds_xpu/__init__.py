@@ -5,6 +5,13 @@ Every interpreter imports this module at start, through the .pth file, so it loa
 
 __version__ = "0.1.0"
 
+TYPE_CHECKING = False  # type checkers take it for typing's, which is slow to import
+if TYPE_CHECKING:
+    from ds_xpu import ops as ops
+    from ds_xpu import optim as optim
+    from ds_xpu.integrations.data_parallel import DataParallel as DataParallel
+    from ds_xpu.integrations.relaunch import use_all_devices as use_all_devices
+
 _LAZY_NAMES = {
     "DataParallel": "ds_xpu.integrations.data_parallel",
     "use_all_devices": "ds_xpu.integrations.relaunch",

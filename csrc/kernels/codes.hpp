@@ -18,31 +18,32 @@ DS_XPU_INLINE bool starts_code_pack(uint64_t address) {
 
 template <int kBits>
 using CodeBytes = sycl::vec<uint8_t, kCodes * kBits / 8>;
+template <int kBits>
+using CodeWords = Bits<kCodes * kBits / 32>;
 
 // A GPU's items are scalar, so they work on a pack's codes as 32-bit words.
 template <int kBits>
-struct CodeWords {
+struct WordCodec {
   static constexpr int kPerWord = 32 / kBits;
   static constexpr uint32_t kSignBits = kBits == 8 ? 0x80808080 : 0x88888888;
-  using Words = Bits<kCodes / kPerWord>;
 
   static constexpr int shift_of(int code) { return (code % kPerWord ^ (kBits == 4)) * kBits; }
 
   // One multiply-add for each code. The carriers' own bits add up to a constant, taken off first.
-  DS_XPU_INLINE static CodeBytes<kBits> pack(Bits<kCodes> carried) {
-    Words words(kSignBits);
+  DS_XPU_INLINE static CodeWords<kBits> pack(Bits<kCodes> carried) {
+    CodeWords<kBits> words(kSignBits);
 #pragma unroll
     for (int i = 0; i < kCodes; ++i)
       words[i / kPerWord] += (carried[i] - kCarrierBits) << shift_of(i);
-    return sycl::bit_cast<CodeBytes<kBits>>(words ^ kSignBits);
+    return words ^ kSignBits;
   }
 
   // A half-word becomes the mantissa of 2^23. Masking then leaves one code in it, still shifted,
   // and an exact multiply-add takes off the shift, the 2^23 and the bias of a flipped sign bit.
   template <bool kSigned>
-  DS_XPU_INLINE static Values unpack(CodeBytes<kBits> bytes) {
+  DS_XPU_INLINE static Values unpack(CodeWords<kBits> words) {
     constexpr uint32_t kTwoToThe23 = sycl::bit_cast<uint32_t>(0x1p23f);
-    const Words words = sycl::bit_cast<Words>(bytes) ^ (kSigned ? kSignBits : 0u);
+    if (kSigned) words ^= kSignBits;
     Values values;
 #pragma unroll
     for (int i = 0; i < kCodes; ++i) {
@@ -58,28 +59,28 @@ struct CodeWords {
 
 // A CPU works on all of a pack's codes in one SIMD register.
 template <int kBits>
-struct CodeLanes {
-  using Pairs = sycl::vec<uint16_t, kCodes / 2>;
+struct LaneCodec {
+  using Pairs = sycl::vec<uint64_t, kCodes / 2>;
 
-  DS_XPU_INLINE static CodeBytes<kBits> pack(Bits<kCodes> carried) {
-    const auto bytes = carried.convert<uint8_t>();
+  DS_XPU_INLINE static CodeWords<kBits> pack(Bits<kCodes> carried) {
     if constexpr (kBits == 8) {
-      return bytes;
+      return sycl::bit_cast<CodeWords<8>>(carried.convert<uint8_t>());
     } else {
-      const Pairs pairs = sycl::bit_cast<Pairs>(bytes) & Pairs(0x0f0f);
-      return ((pairs << Pairs(4)) | (pairs >> Pairs(8))).convert<uint8_t>();
+      const auto pairs = sycl::bit_cast<Pairs>(carried);
+      const Pairs bytes = (pairs << Pairs(4)) | ((pairs >> Pairs(32)) & Pairs(0xf));
+      return sycl::bit_cast<CodeWords<4>>(bytes.convert<uint8_t>());
     }
   }
 
   template <bool kSigned>
-  DS_XPU_INLINE static Values unpack(CodeBytes<kBits> bytes) {
+  DS_XPU_INLINE static Values unpack(CodeWords<kBits> words) {
+    const auto bytes = sycl::bit_cast<CodeBytes<kBits>>(words);
     Bits<kCodes> codes;
     if constexpr (kBits == 8) {
       codes = bytes.template convert<uint32_t>();
     } else {
-      const Pairs packed = bytes.template convert<uint16_t>();
-      const Pairs pairs = ((packed >> Pairs(4)) | (packed << Pairs(8))) & Pairs(0x0f0f);
-      codes = sycl::bit_cast<CodeBytes<8>>(pairs).template convert<uint32_t>();
+      const Pairs wide = bytes.template convert<uint64_t>();
+      codes = sycl::bit_cast<Bits<kCodes>>((wide >> Pairs(4)) | (wide << Pairs(32))) & 0xfu;
     }
     // Flipping the sign bit makes a code unsigned, with a bias that the subtraction takes off.
     constexpr uint32_t kZero = kCarrierBits | (kSigned << (kBits - 1));
@@ -88,17 +89,23 @@ struct CodeLanes {
 };
 
 template <int kBits>
-using Codes = std::conditional_t<kSolo, CodeLanes<kBits>, CodeWords<kBits>>;
+using Codec = std::conditional_t<kSolo, LaneCodec<kBits>, WordCodec<kBits>>;
 
-// Rounds `values`, which must be in range.
-template <int kBits>
-DS_XPU_INLINE CodeBytes<kBits> to_codes(Values values) {
-  return Codes<kBits>::pack(sycl::bit_cast<Bits<kCodes>>(values + kIntegerCarrier));
+// Rounds and clamps. Symmetric values never fall below the lowest code.
+template <int kBits, bool kClampBelow>
+DS_XPU_INLINE CodeWords<kBits> to_codes(Values values) {
+  using Integers = sycl::vec<int32_t, kCodes>;
+  constexpr int32_t kLowest = kCarrierBits - (1 << (kBits - 1)),
+                    kHighest = kLowest + (1 << kBits) - 1;
+  auto carried = sycl::min(sycl::bit_cast<Integers>(values + kIntegerCarrier), Integers(kHighest));
+  if (kClampBelow) carried = sycl::max(carried, Integers(kLowest));
+  return Codec<kBits>::pack(sycl::bit_cast<Bits<kCodes>>(carried));
 }
 
 // Here and below, `at` counts codes, not bytes.
 template <int kBits, class Access, class Index>
-DS_XPU_INLINE void write_codes(Access access, uint8_t* codes, Index at, CodeBytes<kBits> bytes) {
+DS_XPU_INLINE void write_codes(Access access, uint8_t* codes, Index at, CodeWords<kBits> words) {
+  const auto bytes = sycl::bit_cast<CodeBytes<kBits>>(words);
   if constexpr (kBits == 8)
     access.write(codes + at, bytes);
   else
@@ -108,7 +115,8 @@ DS_XPU_INLINE void write_codes(Access access, uint8_t* codes, Index at, CodeByte
 template <int kBits, bool kSigned, class Access, class Index>
 DS_XPU_INLINE Values read_codes(Access access, const uint8_t* codes, Index at) {
   if constexpr (kBits == 8)
-    return Codes<8>::unpack<kSigned>(access.read(codes + at));
+    return Codec<8>::unpack<kSigned>(sycl::bit_cast<CodeWords<8>>(access.read(codes + at)));
   else
-    return Codes<4>::unpack<kSigned>(access.halved().read(codes + (at >> 1)));
+    return Codec<4>::unpack<kSigned>(
+        sycl::bit_cast<CodeWords<4>>(access.halved().read(codes + (at >> 1))));
 }

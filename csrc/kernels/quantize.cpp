@@ -19,6 +19,7 @@ struct Quantize {
 
 // The input runs [node][device][slice][group], and the output [slice][device][node][group].
 DS_XPU_INLINE uint32_t source_group(const Quantize& a, uint32_t group) {
+  if (a.groups_per_slice.value == a.out.groups.count) return group;
   const uint32_t part = a.groups_per_slice.into(group);
   const uint32_t rest = a.nodes.into(part), node = part - rest * a.nodes.value;
   const uint32_t slice = a.devices_per_node.into(rest);
@@ -28,23 +29,23 @@ DS_XPU_INLINE uint32_t source_group(const Quantize& a, uint32_t group) {
 }
 
 template <class T>
-DS_XPU_INLINE const T* group_input(const Quantize& a, const Share& share) {
-  return global<T>(a.input) + source_group(a, share.group) * a.out.groups.size;
+DS_XPU_INLINE const T* group_input(const Quantize& a, uint32_t group) {
+  return global<T>(a.input) + source_group(a, group) * a.out.groups.size;
 }
 
 template <class T, int kBits>
 DS_XPU_INLINE void streamed(const Quantize& a) {
-  for_each_share(a.out.groups, [&](const Share& share) {
-    const T* input = group_input<T>(a, share);
-    encode_streamed<kBits, T>(a.out, share, starts_pack<T, kCodes>(a.input),
-                              [&](auto access, int64_t at) { return access.read(input + at); });
+  encode_streamed<kBits, T>(a.out, starts_pack<T, kCodes>(a.input), [&](uint32_t group) {
+    return [input = group_input<T>(a, group)](auto access, int64_t at) {
+      return access.read(input + at);
+    };
   });
 }
 
 template <class T, int kBits>
 DS_XPU_INLINE void held(const Quantize& a) {
   for_each_share(a.out.groups, [&](const Share& share) {
-    const T* input = group_input<T>(a, share);
+    const T* input = group_input<T>(a, share.group);
     const uint32_t size = a.out.groups.size;
     const auto at = [&](int pack) -> uint32_t {
       return (pack * share.team_size + share.lane) * kCodes;

@@ -20,7 +20,7 @@ struct Reduction {
 // An item's codes lie side by side, as single packs of codes are too small to keep memory busy.
 template <int kBits>
 struct HeldCodes {
-  CodeBytes<kBits> packs[kHeldPacks];
+  CodeWords<kBits> packs[kHeldPacks];
 };
 
 // Serves only input and output groups of one size, which is what ZeRO++ asks for.
@@ -33,58 +33,81 @@ DS_XPU_INLINE void held(const Reduction& a) {
     const int lanes = uint32_t(a.out.groups.size) / (kHeldPacks * kCodes);
     const int lane = sycl::min(share.lane, lanes - 1);
 
+    const Stored* codes = global<Stored>(a.codes) + int64_t(share.group) * lanes + lane;
+    const int columns = a.out.groups.symmetric ? 1 : 2;
+    const float* scale = global<float>(a.params) + int64_t(share.group) * columns;
+    const int64_t codes_stride = int64_t(a.out.groups.count) * lanes;
+    const int64_t scale_stride = int64_t(a.out.groups.count) * columns;
+
     Values sums[kHeldPacks] = {};
-    float offsets = 0;
-#pragma unroll 16 / kBits
-    for (int piece = 0; piece < a.pieces; ++piece) {
-      const auto* from = reinterpret_cast<const Stored*>(a.codes_of<kBits>(piece, share.group));
-      const auto codes = sycl::bit_cast<Held>(from[lane]);
-      const Params params = a.params_of(piece, share.group);
-      offsets += params.offset;
+    Stored next_codes = *codes;
+    float next_scale = *scale;
+#pragma unroll 1
+    for (int left = a.pieces; left > 0; --left) {
+      const auto piece = sycl::bit_cast<Held>(next_codes);
+      const Values piece_scale(next_scale);
+      const auto load_next = [&] {
+        if (left == 1) return;
+        next_codes = *(codes += codes_stride);
+        next_scale = *(scale += scale_stride);
+      };
+      // Arc's registers have room for two pieces of 4 bits, but only for one of 8.
+      if (kBits == 4) load_next();
 #pragma unroll
       for (int pack = 0; pack < kHeldPacks; ++pack)
-        sums[pack] = sycl::fma(Codes<kBits>::template unpack<true>(codes.packs[pack]),
-                               Values(params.scale), sums[pack]);
+        sums[pack] = sycl::fma(Codec<kBits>::template unpack<true>(piece.packs[pack]), piece_scale,
+                               sums[pack]);
+      if (kBits == 8) load_next();
     }
-    if (!a.out.groups.symmetric)
+    if (!a.out.groups.symmetric) {
+      float offsets = 0;
+#pragma unroll 1
+      for (int piece = 0; piece < a.pieces; ++piece)
+        offsets += a.params_of(piece, share.group).offset;
 #pragma unroll
       for (int pack = 0; pack < kHeldPacks; ++pack) sums[pack] += offsets;
+    }
 
     encode<kBits>(a.out, share, held_range(share, sums), [&](uint8_t* to, auto code) {
-      Held codes;
+      Held total;
 #pragma unroll
-      for (int pack = 0; pack < kHeldPacks; ++pack) codes.packs[pack] = code(sums[pack]);
-      if (lane == share.lane) reinterpret_cast<Stored*>(to)[lane] = sycl::bit_cast<Stored>(codes);
+      for (int pack = 0; pack < kHeldPacks; ++pack) total.packs[pack] = code(sums[pack]);
+      if (lane == share.lane) reinterpret_cast<Stored*>(to)[lane] = sycl::bit_cast<Stored>(total);
     });
   });
 }
 
 // kRegrouped: output groups differ in size from the input's, so a pack may span several of those.
+template <int kBits, bool kRegrouped, class Access>
+DS_XPU_INLINE Values read_sum(const Reduction& a, uint32_t out_group, Access access, int64_t at) {
+  Values sum(0.0f);
+  for (int piece = 0; piece < a.pieces; ++piece) {
+    const Values codes = read_codes<kBits, true>(access, a.codes_of<kBits>(piece, out_group), at);
+    if constexpr (kRegrouped) {
+      const int64_t first = out_group * a.out.groups.size + at;
+      int64_t group = first / a.in_group_size, left = (group + 1) * a.in_group_size - first;
+      Params params = a.params_of(piece, group);
+#pragma unroll
+      for (int i = 0; i < kCodes; ++i, --left) {
+        if (left == 0 && at + i < a.out.groups.size) {
+          params = a.params_of(piece, ++group);
+          left = a.in_group_size;
+        }
+        sum[i] += codes[i] * params.scale + params.offset;
+      }
+    } else {
+      sum += a.params_of(piece, out_group).decode(codes);
+    }
+  }
+  return sum;
+}
+
 template <int kBits, bool kRegrouped>
 DS_XPU_INLINE void streamed(const Reduction& a) {
-  for_each_share(a.out.groups, [&](const Share& share) {
-    const auto read_sum = [&](auto access, int64_t at) {
-      Values sum(0.0f);
-      for (int piece = 0; piece < a.pieces; ++piece) {
-        const Values codes =
-            read_codes<kBits, true>(access, a.codes_of<kBits>(piece, share.group), at);
-        if constexpr (kRegrouped) {
-          const int64_t first = share.group * a.out.groups.size + at;
-          int64_t group = first / a.in_group_size, left = (group + 1) * a.in_group_size - first;
-#pragma unroll
-          for (int i = 0; i < kCodes; ++i, --left) {
-            if (left == 0 && at + i < a.out.groups.size) ++group, left = a.in_group_size;
-            const Params params = a.params_of(piece, group);
-            sum[i] += codes[i] * params.scale + params.offset;
-          }
-        } else {
-          const Params params = a.params_of(piece, share.group);
-          sum += params.decode(codes);
-        }
-      }
-      return sum;
+  encode_streamed<kBits, float>(a.out, starts_code_pack<kBits>(a.codes), [&](uint32_t group) {
+    return [&a, group](auto access, int64_t at) __attribute__((always_inline)) {
+      return read_sum<kBits, kRegrouped>(a, group, access, at);
     };
-    encode_streamed<kBits, float>(a.out, share, starts_code_pack<kBits>(a.codes), read_sum);
   });
 }
 

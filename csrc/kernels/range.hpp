@@ -11,16 +11,6 @@
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// Either result will do for a NaN. A GPU has one instruction for fmin, and a CPU one for min.
-template <class Float>
-DS_XPU_INLINE Float lower(Float a, Float b) {
-  return kSolo ? sycl::min(a, b) : sycl::fmin(a, b);
-}
-template <class Float>
-DS_XPU_INLINE Float higher(Float a, Float b) {
-  return kSolo ? sycl::max(a, b) : sycl::fmax(a, b);
-}
-
 template <class T>
 class Range {
   using Unsigned = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
@@ -50,18 +40,26 @@ class Range {
     const bool finite = sycl::fabs(low) < kInfinity && sycl::fabs(high) < kInfinity;
     const Pair mine = finite ? Pair{low, high} : Pair{-kInfinity, kInfinity};
     return reduce_over_team(mine, team_size, [](Pair a, Pair b) {
-      return Pair{lower(a.first, b.first), higher(a.second, b.second)};
+      return Pair{sycl::fmin(a.first, b.first), sycl::fmax(a.second, b.second)};
     });
   }
 
  private:
-  template <bool kHighest, class Vector>
+  template <int kDistance, class Vector, int... kLane>
+  DS_XPU_INLINE static Vector swapped(Vector lanes, std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(lanes, lanes, (kLane ^ kDistance)...);
+  }
+
+  template <bool kHighest, int kDistance = kLanes / 2, class Vector>
   DS_XPU_INLINE static auto extreme(Vector lanes) {
-    if constexpr (std::is_integral_v<Vector>)
-      return lanes;
-    else
-      return extreme<kHighest>(kHighest ? __builtin_elementwise_max(lanes.lo, lanes.hi)
-                                        : __builtin_elementwise_min(lanes.lo, lanes.hi));
+    if constexpr (kDistance == 0) {
+      // Every lane holds it. Asked for lane 0, the CPU's compiler redoes it all in scalars.
+      return lanes[1];
+    } else {
+      const Vector other = swapped<kDistance>(lanes, std::make_integer_sequence<int, kLanes>());
+      return extreme<kHighest, kDistance / 2>(kHighest ? __builtin_elementwise_max(lanes, other)
+                                                       : __builtin_elementwise_min(lanes, other));
+    }
   }
 
   DS_XPU_INLINE static float value_of(Unsigned bits) {

@@ -11,7 +11,7 @@ from ds_xpu.ops.dispatch import run
 from ds_xpu.ops.factors import AdamFactors, bias_corrections, blend_weights
 from ds_xpu.ops.fallback import optimizers as fallback
 from ds_xpu.ops.tensor_lists import TensorLists
-from ds_xpu.ops.tiles import Tiles
+from ds_xpu.ops.tiles import plan_tiles
 from ds_xpu.runtime import kernels
 
 _FACTORS = struct.Struct("9f I")
@@ -62,5 +62,5 @@ def _launch(tensors: TensorLists, factors: AdamFactors, seeds: list[int] | None)
     name = f"adam_{FLOAT_NAMES[tensors.dtype]}{'_stochastic' if seeds else ''}"
     kernel = kernels.load(tensors.device, "adam", name)
     packs = _PACKS_PER_ITEM[tensors.dtype.itemsize]
-    tiles = Tiles(tensors.device, tensors.dtype, tensors.sizes, tensors.addresses, seeds, packs)
+    tiles = plan_tiles(tensors.params[0], tensors.sizes, tensors.addresses, seeds, packs)
     tiles.launch(kernel, _FACTORS.pack(*factors))

@@ -32,7 +32,7 @@ def dequantize(
     symmetric: bool = True,
     dtype: torch.dtype = torch.float16,
 ) -> Tensor:
-    """The inverse of `quantize`: values in the codes' shape, the last dimension doubled for 4 bits."""
+    """Undoes `quantize`: values in the codes' shape, the last dimension doubled for 4 bits."""
     check_tensor("codes", codes, [torch.int8])
     if dtype not in FLOAT_NAMES:
         raise TypeError(f"dtype must be {' or '.join(map(str, FLOAT_NAMES))}, not {dtype}")

@@ -63,7 +63,8 @@ def check_params(params: Tensor, groups: Groups, device: torch.device) -> None:
     if params.numel() != number * columns:
         kind = "symmetric" if groups.symmetric else "asymmetric"
         raise ValueError(
-            f"params has {params.numel()} values, but {number} {kind} groups need {number * columns}"
+            f"params has {params.numel()} values, "
+            f"but {number} {kind} groups need {number * columns}"
         )
 
 

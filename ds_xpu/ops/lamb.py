@@ -10,7 +10,7 @@ from ds_xpu.ops.dispatch import run
 from ds_xpu.ops.factors import LambFactors, bias_corrections, blend_weights
 from ds_xpu.ops.fallback import optimizers as fallback
 from ds_xpu.ops.tensor_lists import check_pairs_with
-from ds_xpu.ops.tiles import Tiles
+from ds_xpu.ops.tiles import plan_tiles
 from ds_xpu.runtime import kernels
 
 _ARGUMENTS = struct.Struct("3Q i 11f")
@@ -74,11 +74,11 @@ def _launch(tensors: list[Tensor], param_copy: Tensor | None, factors: LambFacto
         for stage in (f"moments_{suffix}", "trust_ratio", f"apply_{suffix}")
     )
     addresses = [tensor.data_ptr() for tensor in tensors]
-    tiles = Tiles(param.device, param.dtype, [param.numel()], addresses, None, _PACKS_PER_ITEM)
-    tile_squares, ratio = param.new_empty(tiles.count, 2), param.new_empty(1)
+    tiles = plan_tiles(param, [param.numel()], addresses, None, _PACKS_PER_ITEM)
+    tile_squares, ratio = param.new_empty(tiles.work_groups, 2), param.new_empty(1)
     copy_address = 0 if param_copy is None else param_copy.data_ptr()
     arguments = _ARGUMENTS.pack(
-        copy_address, tile_squares.data_ptr(), ratio.data_ptr(), tiles.count, *factors
+        copy_address, tile_squares.data_ptr(), ratio.data_ptr(), tiles.work_groups, *factors
     )
     tiles.launch(moments, arguments)
     tiles.launch(trust_ratio, arguments, work_groups=1)

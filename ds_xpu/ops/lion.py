@@ -10,7 +10,7 @@ from ds_xpu.ops.dispatch import run
 from ds_xpu.ops.factors import LionFactors, blend_weights
 from ds_xpu.ops.fallback import optimizers as fallback
 from ds_xpu.ops.tensor_lists import TensorLists
-from ds_xpu.ops.tiles import Tiles
+from ds_xpu.ops.tiles import plan_tiles
 from ds_xpu.runtime import kernels
 
 _FACTORS = struct.Struct("6f")
@@ -35,5 +35,5 @@ def lion_step(
 
 def _launch(tensors: TensorLists, factors: LionFactors) -> None:
     kernel = kernels.load(tensors.device, "lion", f"lion_{FLOAT_NAMES[tensors.dtype]}")
-    tiles = Tiles(tensors.device, tensors.dtype, tensors.sizes, tensors.addresses)
+    tiles = plan_tiles(tensors.params[0], tensors.sizes, tensors.addresses)
     tiles.launch(kernel, _FACTORS.pack(*factors))

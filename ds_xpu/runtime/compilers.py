@@ -12,7 +12,7 @@ from ds_xpu.runtime.install import find_runtime
 from ds_xpu.runtime.launcher import launcher_path
 from ds_xpu.runtime.processes import run_tool
 
-# icpx turns fast maths on by default, which would lose NaN and infinity. 
+# icpx turns fast maths on by default, which would lose NaN and infinity.
 ICPX_FLAGS = ("-fsycl", "-O2", "-fno-fast-math")
 
 

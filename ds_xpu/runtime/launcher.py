@@ -5,7 +5,7 @@ import os
 import platform
 import shlex
 import shutil
-from ctypes import POINTER, c_char_p, c_int64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "open_host_queue": [POINTER(c_void_p)],
     "describe_device": [c_void_p, POINTER(c_int64), POINTER(c_int64)],
     "load_kernel": [c_void_p, c_char_p, c_int64, c_char_p, POINTER(c_void_p)],
-    "launch_kernel": [c_void_p, c_void_p, c_char_p, c_int64, c_int64, c_int64],
+    "launch_kernel": [c_void_p, c_void_p, c_char_p, c_int64, c_int64, c_int64, c_bool],
     "compile_source": [c_char_p, POINTER(c_char_p), c_int64, c_char_p],
 }
 

@@ -36,11 +36,13 @@ class Queue(Protocol):
 class SyclQueue:
     """A device's queue. `address` is asked at every launch, as the current stream changes."""
 
-    def __init__(self, address: Callable[[], int], solo: bool) -> None:
+    def __init__(self, address: Callable[[], int], on_host: bool) -> None:
         self._address = address
+        # On a GPU the stream orders later work. torch's CPU ops know no stream.
+        self._wait = on_host
         compute_units, max_items = c_int64(), c_int64()
         launcher().describe_device(address(), byref(compute_units), byref(max_items))
-        self.geometry = Geometry(solo, compute_units.value, max_items.value)
+        self.geometry = Geometry(on_host, compute_units.value, max_items.value)
 
     def load(self, program: Program, name: str) -> c_void_p:
         module = spirv.only_kernel(build(program), name)
@@ -49,8 +51,9 @@ class SyclQueue:
         return kernel
 
     def launch(self, kernel: c_void_p, arguments: bytes, work_groups: int, items: int) -> None:
-        queue = self._address()
-        launcher().launch_kernel(queue, kernel, arguments, len(arguments), work_groups, items)
+        launcher().launch_kernel(
+            self._address(), kernel, arguments, len(arguments), work_groups, items, self._wait
+        )
 
 
 @cache
@@ -70,10 +73,10 @@ def host_queue() -> int:
 
 
 def _open_xpu(device: torch.device) -> Queue:
-    return SyclQueue(lambda: torch.xpu.current_stream(device).sycl_queue, solo=False)
+    return SyclQueue(lambda: torch.xpu.current_stream(device).sycl_queue, on_host=False)
 
 
 OPENERS: dict[str, Callable[[torch.device], Queue]] = {
-    "cpu": lambda device: SyclQueue(host_queue, solo=True),
+    "cpu": lambda device: SyclQueue(host_queue, on_host=True),
     "xpu": _open_xpu,
 }
