@@ -1,7 +1,7 @@
 """AdamW whose bf16 weights and moments are rounded stochastically, so that small updates count."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,9 @@ _DTYPES = (torch.float32, torch.bfloat16)
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _UNSUPPORTED_OPTIONS = ("amsgrad", "capturable", "differentiable")
 _SEED_MULTIPLIER = 0x9E3779B97F4A7C15
+
+# A parameter, its gradient, its state if it has any, and the seed of its noise.
+_Member = tuple[Tensor, Tensor, dict[str, Tensor] | None, int]
 
 
 class AdamW(torch.optim.Optimizer):
@@ -82,53 +85,67 @@ class AdamW(torch.optim.Optimizer):
         # Every parameter is checked before any is changed.
         plans = [self._plan(index, group) for index, group in enumerate(self.param_groups)]
         for group, plan in zip(self.param_groups, plans, strict=True):
-            for (_, _, steps_taken), seeds in plan.items():
-                self._update(group, seeds, steps_taken + 1)
+            for (_, _, steps_taken), members in plan.items():
+                self._update(group, members, int(steps_taken) + 1)
         return loss
 
     def _plan(
         self, group_index: int, group: dict[str, Any]
-    ) -> dict[tuple[torch.device, torch.dtype, int], dict[Tensor, int]]:
-        """The parameters that can share a launch, each with the seed of its noise."""
-        launches: dict[Any, dict[Tensor, int]] = defaultdict(dict)
-        group_seed = (group["seed"] * _SEED_MULTIPLIER + group_index) * _SEED_MULTIPLIER
+    ) -> dict[tuple[int, torch.dtype, float], list[_Member]]:
+        """The parameters that can share a launch, by device, dtype and steps taken."""
+        launches = defaultdict(list)
+        group_seed = (group["seed"] * _SEED_MULTIPLIER + group_index) * _SEED_MULTIPLIER % 2**63
         # Frozen parameters are counted too, so freezing one leaves the others' noise alone.
-        for position, param in enumerate(group["params"]):
-            if param.grad is None:
+        for seed, param in enumerate(group["params"], group_seed):
+            if (grad := param.grad) is None:
                 continue
-            _check_trainable(param)
-            steps_taken = int(self.state.get(param, {}).get("step", 0))
-            seed = (group_seed + position) % 2**63
-            launches[param.device, param.dtype, steps_taken][param] = seed
+            if grad.layout is not torch.strided:
+                raise TypeError("AdamW does not take sparse gradients. Use torch.optim.SparseAdam.")
+            state = self.state.get(param)
+            key = (param.get_device(), param.dtype, state["step"].item() if state else 0.0)
+            launches[key].append((param, grad, state, seed % 2**63))
+        for _, dtype, _ in launches:
+            _check_trainable(dtype)
         return launches
 
-    def _update(self, group: dict[str, Any], seeds: dict[Tensor, int], step: int) -> None:
-        params = list(seeds)
-        states = [self._state_of(param) for param in params]
-        grads = [_laid_out_like(param, param.grad) for param in params]  # type: ignore[arg-type]
-        ops.adam_step(
-            params,
-            [-grad for grad in grads] if group["maximize"] else grads,
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            lr=float(group["lr"]),
-            betas=(float(group["betas"][0]), float(group["betas"][1])),
-            eps=group["eps"],
-            step=step,
-            weight_decay=group["weight_decay"],
-            rounding_seeds=list(seeds.values()) if params[0].dtype == torch.bfloat16 else None,
-        )
-        torch._foreach_add_([state["step"] for state in states], 1)
+    def _update(self, group: dict[str, Any], members: list[_Member], step: int) -> None:
+        params, grads, known_states, seeds = zip(*members, strict=True)
+        states = [
+            state or self._new_state(param)
+            for param, state in zip(params, known_states, strict=True)
+        ]
+        if group["maximize"]:
+            grads = torch._foreach_neg(grads)
 
-    def _state_of(self, param: Tensor) -> dict[str, Tensor]:
-        state = self.state[param]
-        if not state:
-            state["step"] = _step_counter(0)
-            state.update({name: torch.zeros_like(param) for name in _MOMENTS})
-        # The model may have been moved or cast since, or the state loaded from another layout.
-        for name in _MOMENTS:
-            state[name] = _laid_out_like(param, state[name])
-        return state
+        def launch(grads: Sequence[Tensor]) -> None:
+            ops.adam_step(
+                params,
+                grads,
+                [state["exp_avg"] for state in states],
+                [state["exp_avg_sq"] for state in states],
+                lr=float(group["lr"]),
+                betas=(float(group["betas"][0]), float(group["betas"][1])),
+                eps=group["eps"],
+                step=step,
+                weight_decay=group["weight_decay"],
+                rounding_seeds=seeds if params[0].dtype == torch.bfloat16 else None,
+            )
+
+        try:
+            launch(grads)
+        except (TypeError, ValueError):
+            # Nothing was written. The model may have been moved or cast since the last step, or
+            # the state loaded from another layout. Looking for that first would double host time.
+            for param, state in zip(params, states, strict=True):
+                state.update({name: _laid_out_like(param, state[name]) for name in _MOMENTS})
+            launch(list(map(_laid_out_like, params, grads)))
+        # A tensor, which torch would otherwise make anew for each counter.
+        torch._foreach_add_([state["step"] for state in states], _step_counter(1), alpha=1)
+
+    def _new_state(self, param: Tensor) -> dict[str, Tensor]:
+        moments = {name: torch.zeros_like(param) for name in _MOMENTS}
+        self.state[param].update(step=_step_counter(0), **moments)
+        return self.state[param]
 
 
 def _step_counter(steps_taken: int) -> Tensor:
@@ -137,11 +154,8 @@ def _step_counter(steps_taken: int) -> Tensor:
 
 def _laid_out_like(param: Tensor, tensor: Tensor) -> Tensor:
     """The kernel pairs elements by their place in memory."""
-    if (tensor.stride(), tensor.dtype, tensor.device) == (
-        param.stride(),
-        param.dtype,
-        param.device,
-    ):
+    alike = (tensor.dtype, tensor.device) == (param.dtype, param.device)
+    if alike and tensor.stride() == param.stride():
         return tensor
     return torch.empty_like(param).copy_(tensor)
 
@@ -159,14 +173,12 @@ def _check_options(group: dict[str, Any]) -> None:
             raise ValueError(f"ds_xpu.optim.AdamW lacks {name}=True. Use torch.optim.AdamW for it.")
 
 
-def _check_trainable(param: Tensor) -> None:
-    if param.dtype not in _DTYPES:
+def _check_trainable(dtype: torch.dtype) -> None:
+    if dtype not in _DTYPES:
         raise TypeError(
-            f"ds_xpu.optim.AdamW trains float32 and bfloat16 parameters, not {param.dtype}. "
+            f"ds_xpu.optim.AdamW trains float32 and bfloat16 parameters, not {dtype}. "
             "Cast the model to one of them, or use torch.optim.AdamW."
         )
-    if param.grad is not None and param.grad.layout != torch.strided:
-        raise TypeError("AdamW does not take sparse gradients. Use torch.optim.SparseAdam.")
 
 
 def _check_saved_state(state: dict[str, Any] | None, param: Tensor) -> None:
