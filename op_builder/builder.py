@@ -25,13 +25,13 @@ class Builder:
         return f"ds_xpu.op_builder.{self.NAME}"
 
     def is_compatible(self, verbose: bool = False) -> bool:
-        """Every init_distributed asks every builder, so this starts no runtime and builds nothing."""
+        """init_distributed asks every builder, so this starts no runtime and builds nothing."""
         return True
 
 
-class SyclBuilder(Builder):
+class OwnBuilder(Builder):
     def load(self, verbose: bool = False) -> Any:
-        """The module of this package that has the op's name. Kernels are built at their first call."""
+        """This package's module of the op's name. Kernels are built at their first call."""
         return import_module(self.absolute_name())
 
 
@@ -83,7 +83,7 @@ class NotImplementedBuilder(Builder):
 
 def make_builder_class(class_name: str) -> type[Builder]:
     op = OPS.get(class_name) or NotImplementedBuilder.op._replace(name=class_name)
-    bases = {"ds_xpu": SyclBuilder, "deepspeed": HostBuilder, "unavailable": NotImplementedBuilder}
+    bases = {"ds_xpu": OwnBuilder, "deepspeed": HostBuilder, "unavailable": NotImplementedBuilder}
     base = FlashAttentionAdapter if op.name == "flash_attn" else bases[op.provider]
     return type(class_name, (base,), {"op": op, "NAME": op.name})
 

@@ -14,5 +14,5 @@ def builder_class(class_name: str) -> type[builder.Builder]:
 
 
 def __dir__() -> list[str]:
-    """DeepSpeed lists the ops, as ds_report shows them, from the names in this package's modules."""
+    """DeepSpeed takes ds_report's list of ops from the names in this package's modules."""
     return list(OPS)

@@ -9,6 +9,10 @@ class Op(NamedTuple):
     provider: Literal["ds_xpu", "deepspeed", "unavailable"]
     note: str  # how it runs, or what to use instead
 
+    @property
+    def compiled(self) -> bool:
+        return self.note.startswith((_SYCL, _HOST))
+
 
 _SYCL = "SYCL kernel"
 _HOST = "host code, built with g++ on first use"
@@ -23,6 +27,7 @@ _OURS = [
     ("FusedLambBuilder", "fused_lamb", _SYCL),
     ("FusedLionBuilder", "fused_lion", _SYCL),
     ("QuantizerBuilder", "quantizer", _SYCL),
+    ("RandomLTDBuilder", "random_ltd", "torch's gather and scatter"),
 ]
 _DEEPSPEEDS = [
     ("CPUAdamBuilder", "cpu_adam", _HOST),
@@ -44,7 +49,6 @@ _UNAVAILABLE = [
     ("FPQuantizerBuilder", "fp_quantizer", 'use bf16 weights, or "zero_quantized_weights"'),
     ("FusedGLUBuilder", "fused_glu", "use torch.nn.functional.silu(gate) * up"),
     ("GDSBuilder", "gds", 'set "use_gds" to false, so that NVMe goes through async_io'),
-    ("RandomLTDBuilder", "random_ltd", 'turn "random_ltd" off; curriculum learning needs no op'),
     ("InferenceBuilder", "transformer_inference", _NO_INJECTION),
     ("SpatialInferenceBuilder", "spatial_inference", _NO_INJECTION),
     ("InferenceCoreBuilder", "inference_core_ops", _NO_FASTGEN),

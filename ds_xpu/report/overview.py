@@ -18,9 +18,9 @@ def overview(machine: Machine) -> Report:
 def _op_row(machine: Machine, op: Op) -> dict[str, str | None]:
     compilers = machine.probe("compilers").facts
     lacks = None
-    if op.provider == "ds_xpu" and "sycl" not in compilers:
+    if op.compiled and op.provider == "ds_xpu" and "sycl" not in compilers:
         lacks = "a SYCL compiler"
-    elif op.provider != "unavailable" and op.name != "flash_attn" and "cxx" not in compilers:
+    elif op.compiled and "cxx" not in compilers:
         lacks = "g++"
     elif op.name == "async_io" and not compilers.get("libaio"):
         lacks = "libaio-dev"

@@ -11,7 +11,6 @@ REMEDIES = {
     "GPUDirect Storage": "GDS currently only supported for CUDA",
     "transformer kernels": "use torch.nn.TransformerEncoderLayer",
     "FP8 weights": "use bf16 weights",
-    "random-LTD": 'turn "random_ltd" off',
 }
 
 

@@ -12,7 +12,7 @@ from tests.training.example_runs import (
 
 DTYPES = ("bf16", "fp16")
 # Four ranks take a quarter of a CPU second for each step, so only one pair of runs is long.
-STEPS = {("simulated", "bf16"): 200}
+STEPS = {("host", "bf16"): 200}
 SHORT_STEPS = 20
 
 
@@ -68,7 +68,7 @@ def test_the_gradient_of_a_50257_row_embedding_is_the_ranks_average(run, gradien
         assert result["gain"] == pytest.approx(1, abs=0.03)
         # Rounding to 4 bits twice costs 10%. Leaving one rank out would cost over 25%.
         assert result["error"] < 0.13
-        # A row that was lost or misplaced would be off by 1.1 or more.
+        # A row that was lost or misplaced would be off by about 1.1.
         assert result["worst_row"] < 0.5
 
 

@@ -1,4 +1,4 @@
-"""Runs examples/train.py once for each entry of the argument, a JSON {name: its arguments}."""
+"""Runs examples/train.py once for each entry of the last argument, a JSON {name: its arguments}."""
 
 import json
 import sys
@@ -30,7 +30,7 @@ def run_example(arguments):
 
 
 def planned_runs():
-    return {name: partial(run_example, words) for name, words in json.loads(sys.argv[1]).items()}
+    return {name: partial(run_example, words) for name, words in json.loads(sys.argv[-1]).items()}
 
 
 if __name__ == "__main__":

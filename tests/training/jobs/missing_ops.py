@@ -7,7 +7,6 @@ from unittest.mock import patch
 import deepspeed
 import torch
 from deepspeed.linear import OptimizedLinear, QuantizationConfig
-from deepspeed.ops.random_ltd.dropping_utils import gpt_sample_tokens
 
 from tests.rigs.worker import run_scenarios
 from tests.training.example_runs import shipped_config
@@ -44,7 +43,6 @@ ATTEMPTS = {
     "GPUDirect Storage": lambda: initialize(nvme | {"aio": {"use_gds": True}}),
     "transformer kernels": transformer_kernels,
     "FP8 weights": fp8_weights,
-    "random-LTD": lambda: gpt_sample_tokens(2, 4, 1, device="xpu"),
 }
 
 start_distributed()

@@ -1,3 +1,5 @@
+"""What every job does first."""
+
 import deepspeed
 from deepspeed.ops import __compatible_ops__
 
