@@ -1,7 +1,5 @@
 import os
 
-import pytest
-
 OPT_IN_MARKERS = ("cluster", "huge")
 
 # A kernel test must never pass on the torch fallback.

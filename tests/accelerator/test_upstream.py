@@ -5,11 +5,11 @@ import inspect
 from functools import reduce
 from pathlib import Path
 
-import ds_xpu.op_builder
 import pytest
 import torch
 from deepspeed.accelerator.abstract_accelerator import DeepSpeedAccelerator
 
+import ds_xpu.op_builder
 from ds_xpu.accelerator.host import HostAccelerator
 from ds_xpu.accelerator.xpu import XpuAccelerator
 

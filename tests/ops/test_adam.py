@@ -133,7 +133,9 @@ def test_noise_depends_on_seed_step_and_element_alone(request):
         first = stochastic_step(before, 2**63 + 9, **options)
     assert torch.equal(first, stochastic_step(before, 2**63 + 9, offset=1, **options))
     for seed, step in [(2**63 + 8, 3), (9, 3), (2**63 + 9, 4)]:
-        assert (first != stochastic_step(before, seed, step=step, **options))[0].float().mean() > 0.1
+        assert (first != stochastic_step(before, seed, step=step, **options))[
+            0
+        ].float().mean() > 0.1
 
     in_company = [[*a, *b] for a, b in zip(on_device(before), on_device(before), strict=True)]
     adam_step(*in_company, **HYPER, **options, rounding_seeds=[1, 2**63 + 9])

@@ -17,7 +17,9 @@ from tests.rigs.ops import (
 
 GROUP_SIZES = [1, 2, 7, 8, 24, 30, 128, 136, 1000, 1001, 2048, 8192, 8200, 16390, 40001]
 formats = pytest.mark.parametrize(
-    "form", [{"bits": bits, "symmetric": kind} for bits in (8, 4) for kind in (True, False)], ids=str
+    "form",
+    [{"bits": bits, "symmetric": kind} for bits in (8, 4) for kind in (True, False)],
+    ids=str,
 )
 
 
@@ -87,7 +89,12 @@ def test_swizzle_quant_reorders_whole_slices(running, order, per_slice, size):
     groups = x.numel() // size
     with running("quantize"):
         codes, params = ops.swizzle_quant(
-            x.to(DEVICE), groups=groups, nodes=nodes, devices_per_node=devices, slices=slices, bits=4
+            x.to(DEVICE),
+            groups=groups,
+            nodes=nodes,
+            devices_per_node=devices,
+            slices=slices,
+            bits=4,
         )
     assert_encodes(codes, params, x.transpose(0, 2).reshape(groups, size).double(), 4, True)
 

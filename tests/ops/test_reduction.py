@@ -79,4 +79,6 @@ def test_an_overflow_in_one_piece_reaches_the_sum(running):
 def test_an_impossible_argument_is_named(changes, message):
     inputs = (random_codes(16).to(DEVICE), torch.ones(4, device=DEVICE))
     with pytest.raises(ValueError, match=message):
-        ops.quantized_reduction(*inputs, **{"in_groups": 4, "out_groups": 2, "pieces": 2, **changes})
+        ops.quantized_reduction(
+            *inputs, **{"in_groups": 4, "out_groups": 2, "pieces": 2, **changes}
+        )

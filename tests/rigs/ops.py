@@ -54,7 +54,7 @@ class Guarded:
 
 
 class PoisonedOutputs(TorchDispatchMode):
-    """Fills what an op allocates with a pattern, so that bytes it does not write cannot be right."""
+    """Fills what an op allocates with a pattern, so that unwritten bytes cannot be right."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
@@ -66,7 +66,9 @@ class PoisonedOutputs(TorchDispatchMode):
 def assert_rounded(actual, exact, scale=1.0):
     """`actual` is fp32 arithmetic on terms of about `scale`, rounded once to its own dtype."""
     half_step = torch.finfo(actual.dtype).eps / 2
-    torch.testing.assert_close(actual.cpu().double(), exact, rtol=half_step + 1e-6, atol=1e-6 * scale)
+    torch.testing.assert_close(
+        actual.cpu().double(), exact, rtol=half_step + 1e-6, atol=1e-6 * scale
+    )
 
 
 def unpack(codes, bits):
