@@ -55,7 +55,7 @@ def main() -> None:
     arguments = parse_arguments()
     device = torch.device(arguments.device)
     hardware = prepare(device, arguments.fresh_pages)
-    from benchmarks import overheads, optimizers, quantizer
+    from benchmarks import example, jit, optimizers, overheads, quantizer
 
     log2_elements = arguments.log2_elements or (26 if device.type == "cpu" else 28)
     torch.manual_seed(0)
@@ -67,7 +67,8 @@ def main() -> None:
     ]
     figures = {
         label: value
-        for name, figure in overheads.figures(device).items()
+        for family in (overheads, jit, example)
+        for name, figure in family.figures(device).items()
         if arguments.only.search(name)
         for label, value in figure().items()
     }

@@ -12,6 +12,8 @@ DEEPSPEED_CUDA = "DeepSpeed CUDA"
 Call = Callable[[], object]
 # On a GPU, how much of the host's time counts: none, what outlasts the kernels before, or all.
 Timing = Literal["device", "back to back", "from idle"]
+# Measurements that are not a Case, by the name that --only matches. Each gives labelled numbers.
+Figures = dict[str, Callable[[], dict[str, float]]]
 
 
 @dataclass

@@ -18,7 +18,7 @@ _WARP = "-DDS_XPU_SUB_GROUP_SIZE=32"
 
 
 def modules(program: Program) -> list[str]:
-    """The program's PTX. icpx makes one module of the kernels that use fp16, and one of the rest."""
+    """The program's PTX. icpx puts the kernels that use fp16 in a module of their own."""
     key = hashlib.sha256("\0".join(program.inputs()).encode()).hexdigest()[:12]
     folder = Path(os.environ.get("DS_XPU_PTX", "build/ptx"), f"{program.stem}-{key}")
     if not folder.exists():
