@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Installs ds_xpu and its test tools into .venv, and runs the tests. Arguments go to pytest:
+#
+#   scripts/test.sh tests/ops     one folder
+#   scripts/test.sh --cluster     also start sshd, MPI and Slurm, as root
+#   scripts/test.sh --huge        also tensors past 2^31 elements
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scripts/install.sh dev
+exec .venv/bin/python -m pytest "$@"
