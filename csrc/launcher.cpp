@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <fstream>
 #include <mutex>
-#include <sycl/sycl.hpp>
+#include <sycl/kernel_bundle.hpp>
+#include <sycl/properties/queue_properties.hpp>
+#include <sycl/queue.hpp>
 
 namespace syclx = sycl::ext::oneapi::experimental;
 

@@ -80,19 +80,24 @@ DS_XPU_INLINE void held(const Reduction& a) {
 // kRegrouped: output groups differ in size from the input's, so a pack may span several of those.
 template <int kBits, bool kRegrouped, class Access>
 DS_XPU_INLINE Values read_sum(const Reduction& a, uint32_t out_group, Access access, int64_t at) {
+  Bits<kCodes> in_groups(out_group);
+  if constexpr (kRegrouped) {
+    const int64_t first = out_group * a.out.groups.size + at;
+    uint32_t group = first / a.in_group_size;
+    int64_t left = (group + 1) * a.in_group_size - first;
+#pragma unroll
+    for (int i = 0; i < kCodes; ++i, --left) {
+      if (left == 0 && at + i < a.out.groups.size) ++group, left = a.in_group_size;
+      in_groups[i] = group;
+    }
+  }
   Values sum(0.0f);
   for (int piece = 0; piece < a.pieces; ++piece) {
     const Values codes = read_codes<kBits, true>(access, a.codes_of<kBits>(piece, out_group), at);
     if constexpr (kRegrouped) {
-      const int64_t first = out_group * a.out.groups.size + at;
-      int64_t group = first / a.in_group_size, left = (group + 1) * a.in_group_size - first;
-      Params params = a.params_of(piece, group);
 #pragma unroll
-      for (int i = 0; i < kCodes; ++i, --left) {
-        if (left == 0 && at + i < a.out.groups.size) {
-          params = a.params_of(piece, ++group);
-          left = a.in_group_size;
-        }
+      for (int i = 0; i < kCodes; ++i) {
+        const Params params = a.params_of(piece, in_groups[i]);
         sum[i] += codes[i] * params.scale + params.offset;
       }
     } else {
