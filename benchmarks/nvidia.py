@@ -18,7 +18,7 @@ from ds_xpu.runtime.spirv import SYMBOL_PREFIX
 
 class PtxQueue:
     def __init__(self, device: torch.device) -> None:
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)
         self.geometry = Geometry(
             False, properties.multi_processor_count, properties.max_threads_per_block
         )

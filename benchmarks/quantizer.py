@@ -35,7 +35,8 @@ def _case(
     def values(result: Any) -> torch.Tensor:
         if isinstance(result, torch.Tensor):
             return result.flatten()
-        return eager.dequantize(*result, None, groups, torch.float16).flatten()
+        codes, params = result
+        return eager.dequantize(codes, params, None, groups, torch.float16).flatten()
 
     def check() -> None:
         actual, wanted = values(contenders[OURS]()), values(in_eager_torch())

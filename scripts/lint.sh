@@ -8,3 +8,6 @@ ruff check .
 ruff format --check .
 git ls-files -z '*.c' '*.h' '*.cpp' '*.hpp' | xargs -0 clang-format --dry-run --Werror
 mypy
+# Each of these folders has its own corpus.py.
+mypy examples/*.py
+mypy examples/frameworks/*.py

@@ -10,13 +10,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import ds_xpu.csrc
+from ds_xpu.csrc import SOURCES
 from ds_xpu.runtime.cache import fetch
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.install import Runtime, find_runtime
 from ds_xpu.runtime.processes import run_tool
 
-_SOURCE = Path(ds_xpu.csrc.__file__).with_name("launcher.cpp")
+_SOURCE = SOURCES / "launcher.cpp"
 _SIGNATURES: dict[str, list[Any]] = {
     "open_host_queue": [POINTER(c_void_p)],
     "describe_device": [c_void_p, POINTER(c_int64), POINTER(c_int64)],

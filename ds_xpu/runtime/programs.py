@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import ds_xpu.csrc
+from ds_xpu.csrc import SOURCES
 from ds_xpu.runtime.cache import fetch
 from ds_xpu.runtime.compilers import find_compiler
 from ds_xpu.runtime.launcher import launcher_path
 
-KERNELS = Path(ds_xpu.csrc.__file__).with_name("kernels")
+KERNELS = SOURCES / "kernels"
 
 
 @dataclass(frozen=True)

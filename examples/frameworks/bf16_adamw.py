@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ds_xpu
 
-RUNS = {
+RUNS: dict[str, tuple[torch.dtype, Callable]] = {
     "fp32, torch AdamW": (torch.float32, partial(torch.optim.AdamW, fused=True)),
     "bf16, torch AdamW": (torch.bfloat16, partial(torch.optim.AdamW, fused=True)),
     "bf16, ds_xpu AdamW": (torch.bfloat16, ds_xpu.optim.AdamW),

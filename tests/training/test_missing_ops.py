@@ -1,7 +1,11 @@
 """What cannot be had fails before training starts, with a remedy and no compiler output."""
 
+import io
+
 import pytest
 
+from ds_xpu.report.explain import explain
+from tests.report.computer import rows_of
 from tests.rigs.launch import launch
 from tests.training.example_runs import JOBS
 
@@ -24,3 +28,9 @@ def test_the_error_is_one_line_with_the_remedy(run, attempt):
     (error,) = run.scenario(attempt)
     assert REMEDIES[attempt] in error
     assert "\n" not in error
+
+
+def test_explain_knows_deepcompile_which_never_asks_the_accelerator(run):
+    (log,) = run.scenario("DeepCompile")
+    matches = rows_of(explain(io.BytesIO(log.encode())), "matches")
+    assert [match["id"] for match in matches] == ["log.deepcompile"]

@@ -1,6 +1,7 @@
 """Asks DeepSpeed for what cannot be had here, and reports each error."""
 
 import os
+import traceback
 from functools import partial
 from unittest.mock import patch
 
@@ -28,6 +29,16 @@ def fp8_weights():
     initialize(shipped_config("zero2"), layer)
 
 
+def deepcompile_traceback():
+    config = shipped_config("zero2") | {"compile": {"deepcompile": True}}
+    engine, *_ = deepspeed.initialize(model=torch.nn.Linear(8, 8), config=config)
+    try:
+        engine.compile()
+    except Exception:
+        return traceback.format_exc()
+    return "no error"
+
+
 def error_of(attempt):
     try:
         attempt()
@@ -46,4 +57,5 @@ ATTEMPTS = {
 }
 
 start_distributed()
-run_scenarios({name: partial(error_of, attempt) for name, attempt in ATTEMPTS.items()})
+errors = {name: partial(error_of, attempt) for name, attempt in ATTEMPTS.items()}
+run_scenarios(errors | {"DeepCompile": deepcompile_traceback})
