@@ -5,16 +5,11 @@
 // in SIMD registers, which spares the gathers that vectorising across items would need.
 #pragma once
 
-// The whole of sycl.hpp would double the time of an op's first build.
 #include <cstdint>
-#include <sycl/builtins.hpp>
-#include <sycl/ext/oneapi/free_function_queries.hpp>
-#include <sycl/ext/oneapi/kernel_properties/properties.hpp>
+// Narrower headers build faster, but releases move definitions between them.
+#include <sycl/sycl.hpp>
+// Before 2026, sycl.hpp leaves this one out.
 #include <sycl/ext/oneapi/work_group_static.hpp>
-#include <sycl/group_algorithm.hpp>
-#include <sycl/group_barrier.hpp>
-#include <sycl/multi_ptr.hpp>
-#include <sycl/vector.hpp>
 
 namespace syclx = sycl::ext::oneapi::experimental;
 
