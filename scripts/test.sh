@@ -8,4 +8,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scripts/install.sh dev
-exec .venv/bin/python -m pytest "$@"
+# The tests of a file share their launches, so each file stays in one worker.
+exec .venv/bin/python -m pytest -n 2 --dist loadfile "$@"
