@@ -18,7 +18,7 @@ _ACCELERATORS = {
     "ds_xpu": {"DS_XPU_HOST_DEVICES": "1"},
     "stock DeepSpeed": {"DS_XPU_DISABLE": "1", "DS_ACCELERATOR": "cpu"},
 }
-_TURNS = 3
+_TURNS = 5
 
 
 def _speeds(variables: dict[str, str]) -> list[float]:
@@ -46,7 +46,11 @@ def _tokens_per_second() -> dict[str, float]:
     for _ in range(_TURNS):
         for name, variables in _ACCELERATORS.items():
             speeds[name] += _speeds(variables)
-    return {f"tokens/s of the example, {name}": statistics.median(speeds[name]) for name in speeds}
+    # The 90th percentile, since other jobs on the machine can only slow a run down.
+    return {
+        f"tokens/s of the example, {name}": statistics.quantiles(speeds[name], n=10)[-1]
+        for name in speeds
+    }
 
 
 def figures(device: torch.device) -> Figures:

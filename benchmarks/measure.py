@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.case import COPY, OURS, Call, Case, Result, plain_copy
 from ds_xpu.runtime.kernels import launch_counts
 
-TURNS, CALLS_PER_TURN = 3, 7
+# Short turns, since a shared machine's bandwidth drifts within seconds.
+TURNS, CALLS_PER_TURN = 7, 3
 
 
 def measure(case: Case, device: torch.device) -> Result:

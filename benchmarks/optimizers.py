@@ -16,20 +16,9 @@ from ds_xpu.optim import AdamW
 
 Maker = Callable[..., Optimizer]
 
-_GPT2_BLOCK = [
-    768,
-    768,
-    768 * 2304,
-    2304,
-    768 * 768,
-    768,
-    768,
-    768,
-    768 * 3072,
-    3072,
-    3072 * 768,
-    768,
-]
+# Two layer norms, then each linear layer's weight and bias.
+_GPT2_LINEARS = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
+_GPT2_BLOCK = [768] * 4 + [size for m, n in _GPT2_LINEARS for size in (m * n, n)]
 GPT2_SIZES = [50257 * 768, 1024 * 768, *_GPT2_BLOCK * 12, 768, 768]
 HYPER = {"lr": 0.05, "weight_decay": 0.1}
 _CHECKED_STRIDE = 101

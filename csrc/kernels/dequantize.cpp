@@ -25,6 +25,8 @@ struct Unsigned {
 };
 
 constexpr int kPacksAtOnce = 2;
+// An output this long would have left a CPU's caches before its reader starts.
+constexpr int64_t kUncachedElements = 1 << 23;
 
 template <class Format, class T, int kBits>
 DS_XPU_INLINE void dequantize(const Dequantize& a) {
@@ -56,6 +58,11 @@ DS_XPU_INLINE void dequantize(const Dequantize& a) {
       for (int pack = 0; pack < kPacksAtOnce; ++pack)
         write(Whole<kCodes>{}, at(pack), values[pack]);
     }
+    if constexpr (kSolo)
+      if (aligned && size * a.groups.count >= kUncachedElements &&
+          a.output % Uncached<kCodes>::kLineBytes == 0)
+        for (; done < size; done += kCodes)
+          write(Uncached<kCodes>{}, done, read(Whole<kCodes>{}, done));
     for_each_pack(share, size - done, aligned, [&](auto access, int64_t at) {
       write(access, done + at, read(access, done + at));
     });

@@ -47,6 +47,18 @@ struct Whole {
   DS_XPU_INLINE Whole<N / 2> halved() const { return {}; }
 };
 
+// A write past a CPU's caches, which spares reading the line first. It must not straddle lines.
+template <int N>
+struct Uncached {
+  static constexpr int kLineBytes = 64;
+
+  template <class T>
+  DS_XPU_INLINE void write(T* to, sycl::vec<T, N> values) const {
+    using Words = uint32_t __attribute__((ext_vector_type(sizeof(values) / 4)));
+    __builtin_nontemporal_store(sycl::bit_cast<Words>(values), reinterpret_cast<Words*>(to));
+  }
+};
+
 // An access to the first `count` elements, one by one: a tail, or a misaligned pack. The rest of
 // the pack repeats the last element, which leaves its minimum and maximum as they are.
 template <int N>

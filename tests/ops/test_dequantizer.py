@@ -11,6 +11,7 @@ from tests.rigs.ops import (
     Guarded,
     assert_rounded,
     decode,
+    launching,
     randn,
     random_codes,
     seeded,
@@ -44,6 +45,20 @@ def test_matches_float64(running, bits, dtype, size, groups, symmetric, offset):
     with running(f"dequantize_int{bits}"):
         values = ops.dequantize(Guarded()(codes, offset), params.to(DEVICE), **form)
     assert values.dtype == dtype
+    assert_rounded(values, decode(codes, params, groups, bits))
+
+
+@pytest.mark.parametrize(
+    ("bits", "dtype", "size"),
+    [(8, torch.float16, 2064), (4, torch.float32, 1032), (8, torch.bfloat16, 2056)],
+)
+def test_an_output_too_long_for_a_cpus_caches(bits, dtype, size):
+    groups = 4096
+    codes, params = random_codes(groups, size), randn(groups, 1)
+    with launching(f"dequantize_int{bits}"):
+        values = ops.dequantize(
+            codes.to(DEVICE), params.to(DEVICE), groups=groups, bits=bits, dtype=dtype
+        )
     assert_rounded(values, decode(codes, params, groups, bits))
 
 
