@@ -21,7 +21,8 @@ _GPT2_LINEARS = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
 _GPT2_BLOCK = [768] * 4 + [size for m, n in _GPT2_LINEARS for size in (m * n, n)]
 GPT2_SIZES = [50257 * 768, 1024 * 768, *_GPT2_BLOCK * 12, 768, 768]
 HYPER = {"lr": 0.05, "weight_decay": 0.1}
-_CHECKED_STRIDE = 101
+# Enough for a sample to give Lamb's trust ratio.
+_CHECKED_ELEMENTS = 2**21
 
 
 def _on_our_op(deepspeed_class: Maker, **attributes: object) -> Maker:
@@ -73,7 +74,8 @@ def _case(
     optimizers = {contender: make(params, **HYPER) for contender, make in makers.items()}
 
     def sample(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        return torch.cat([tensor[::_CHECKED_STRIDE].float() for tensor in tensors])
+        stride = sum(sizes) // _CHECKED_ELEMENTS | 1
+        return torch.cat([tensor[::stride].float() for tensor in tensors])
 
     def check() -> None:
         grads = [param.grad for param in params if param.grad is not None]
