@@ -53,6 +53,15 @@ def test_gradients_outside_fp16s_range_lose_nothing_more(dtype, magnitude):
     assert relative_error((66, 64), dtype, magnitude) < 0.2
 
 
+@pytest.mark.parametrize("magnitude", [1e-6, 1e-7, 1e-8, 1e5])
+def test_a_return_through_fp16_would_lose_more(magnitude, monkeypatch):
+    ours = relative_error((66, 64), torch.bfloat16, magnitude)
+    monkeypatch.setattr(op, "_WIDE_RANGE_DIMENSIONS", None)
+    through_fp16 = relative_error((66, 64), torch.bfloat16, magnitude)
+    print(f"gradients near {magnitude:g}: error {ours:.0%}, and {through_fp16:.0%} through fp16")
+    assert not through_fp16 <= ours
+
+
 @pytest.mark.parametrize(("kind", "shape"), [(op.Symmetric, (4,)), (op.Asymmetric, (4, 2))])
 def test_weights_come_back_as_fp16_from_scales_that_gloo_can_gather(kind, shape):
     x = randn(4, 64, dtype=torch.bfloat16).to(DEVICE)
