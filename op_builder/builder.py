@@ -9,9 +9,13 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from ds_xpu.op_builder.support import OPS, Op
+from ds_xpu.op_builder.support import OPS, Op, unavailable
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.launcher import host_compiler
+
+
+class OpUnavailable(NotImplementedError, ValueError):
+    """DeepSpeed's own XPU builders raise ValueError, and DeepSpeed forgives no other kind."""
 
 
 class Builder:
@@ -60,7 +64,7 @@ class HostBuilder(Builder):
             compiler = host_compiler()
         except KernelError as error:
             return str(error)
-        if self.NAME == "async_io" and not _finds_header(compiler, "libaio.h"):
+        if self.op.needs_libaio and not _finds_header(compiler, "libaio.h"):
             return (
                 "NVMe offload needs libaio's headers. Install libaio-dev (libaio-devel on RHEL "
                 "and SUSE), or point CFLAGS and LDFLAGS at your own copy"
@@ -70,13 +74,13 @@ class HostBuilder(Builder):
 
 class NotImplementedBuilder(Builder):
     NAME = "deepspeed_not_implemented"
-    op = Op("", NAME, "unavailable", "use torch's own ops; ds_xpu_report lists the ops there are")
+    op = unavailable("", NAME, "use torch's own ops; ds_xpu_report lists the ops there are")
 
     def is_compatible(self, verbose: bool = False) -> bool:
         return False
 
     def load(self, verbose: bool = False) -> Any:
-        raise NotImplementedError(
+        raise OpUnavailable(
             f"DeepSpeed's {self.NAME} op is not available on Intel GPUs. Instead: {self.op.note}."
         )
 

@@ -26,6 +26,14 @@ def test_an_op_that_we_lack_says_what_to_use(name):
     assert not builder.is_compatible()
     with pytest.raises(NotImplementedError, match=rf"{builder.NAME} op .* Instead: .*torch"):
         builder.load()
+    with pytest.raises(ValueError):
+        builder.load()
+
+
+def test_how_an_op_runs_does_not_depend_on_its_note():
+    reworded = {op.name: op._replace(note="SYCL kernel").compiled for op in OPS.values()}
+    assert reworded["fused_adam"] and reworded["cpu_adam"]
+    assert not (reworded["random_ltd"] or reworded["gds"])
 
 
 def test_nvme_without_libaio_names_the_package(monkeypatch):
