@@ -5,18 +5,16 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import BinaryIO
+from importlib import import_module
+from pathlib import Path
 
 from rich.console import Console
 
 from ds_xpu import __version__
-from ds_xpu.report import render
+from ds_xpu.report import explain, hostfile, render
 from ds_xpu.report.build import build_kernels
-from ds_xpu.report.config import check_config
-from ds_xpu.report.config.job import DEVICES, Job
-from ds_xpu.report.explain import explain
+from ds_xpu.report.commands import Command
 from ds_xpu.report.findings import Report, UsageError
-from ds_xpu.report.hostfile import check_hostfile
 from ds_xpu.report.machine import examine
 from ds_xpu.report.overview import overview
 from ds_xpu.report.selftest import selftest
@@ -24,9 +22,6 @@ from ds_xpu.runtime.programs import PROGRAMS
 
 DEFAULT_TIMEOUT = 45
 _LONGEST_TIMEOUT = 86_400
-_LARGEST_FILE = 1 << 20
-_LARGEST_COUNT = 1e15
-_MULTIPLIERS = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,14 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> Report:
     if arguments.command and (arguments.selftest or arguments.build):
         raise UsageError(f"--selftest and --build do not go with {arguments.command}")
-    if arguments.command == "explain":
-        with _opened(arguments.file) as log:
-            return explain(log)
-    if arguments.command == "hostfile":
-        return check_hostfile(_read(arguments.file), _name(arguments.file))
-    if arguments.command == "config":
-        job = _job(arguments)
-        return check_config(_read(arguments.file), _name(arguments.file), job, arguments.timeout)
+    if arguments.command:
+        return arguments.run(arguments)
     if arguments.build:
         return build_kernels(PROGRAMS, arguments.timeout)
     machine = examine(arguments.timeout)
@@ -84,41 +73,20 @@ def _parser() -> argparse.ArgumentParser:
     work.add_argument("--build", action="store_true", help="fill the kernel cache; needs no GPU")
 
     commands = parser.add_subparsers(dest="command", title="commands")
-    for name, file, purpose in (
-        ("explain", "LOG", "find known failures in a log"),
-        ("config", "FILE", "check a DeepSpeed config"),
-        ("hostfile", "FILE", "check a hostfile, contacting no host"),
-    ):
-        command = commands.add_parser(name, parents=[common], help=purpose, description=purpose)
-        command.add_argument("file", metavar=file, help="a path, or - for standard input")
-    config = commands.choices["config"]
-    config.add_argument("--params", type=_count, help="the model's parameters, as in 7e9 or 7B")
-    config.add_argument("--gpus", type=_count, help="devices in the whole job; a tile is a device")
-    config.add_argument("--nodes", type=_count, help="nodes in the job")
-    config.add_argument("--device", type=str.lower, choices=DEVICES, help="the GPU to fit into")
+    for command in _commands():
+        subparser = commands.add_parser(
+            command.name, parents=[common], help=command.purpose, description=command.purpose
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
     return parser
 
 
-def _job(arguments: argparse.Namespace) -> Job:
-    job = Job(arguments.params, arguments.gpus, arguments.nodes, arguments.device)
-    if job.device and not job.params:
-        raise UsageError("--device needs --params, to know what must fit")
-    if job.gpus and job.nodes and job.gpus % job.nodes:
-        raise UsageError(
-            f"--gpus counts the whole job, and {job.nodes} nodes cannot share {job.gpus}"
-        )
-    return job
-
-
-def _count(text: str) -> int:
-    multiplier = _MULTIPLIERS.get(text[-1:].lower())
-    try:
-        number = round(float(text[:-1]) * multiplier, 0) if multiplier else float(text)
-    except ValueError:
-        number = 0
-    if not (1 <= number <= _LARGEST_COUNT and number % 1 == 0):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 1e15")
-    return int(number)
+def _commands() -> list[Command]:
+    """A folder of this package adds a subcommand by defining COMMAND in its command.py."""
+    folders = sorted(path.parent.name for path in Path(__file__).parent.glob("*/command.py"))
+    found = [import_module(f"{__package__}.{folder}.command").COMMAND for folder in folders]
+    return [*found, explain.COMMAND, hostfile.COMMAND]
 
 
 def _seconds(text: str) -> float:
@@ -129,28 +97,6 @@ def _seconds(text: str) -> float:
     if not 0 < seconds <= _LONGEST_TIMEOUT:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, up to a day")
     return seconds
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[BinaryIO]:
-    try:
-        with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
-            yield stream
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-
-
-def _name(path: str) -> str:
-    """What to call the file in a command to paste."""
-    return "FILE" if path == "-" else path
-
-
-def _read(path: str) -> bytes:
-    with _opened(path) as stream:
-        content = stream.read(_LARGEST_FILE + 1)
-    if len(content) > _LARGEST_FILE:
-        raise UsageError(f"{path} is over the limit of 1 MiB; is it the right file?")
-    return content
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import re
 import string
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +11,7 @@ from importlib.resources import files
 from io import BytesIO
 from typing import BinaryIO
 
+from ds_xpu.report.commands import Command, add_file_argument, opened
 from ds_xpu.report.findings import Check, Report, Status, Table, UsageError, fix
 from ds_xpu.report.redaction import redact
 
@@ -167,3 +169,13 @@ def _quote(block: bytes, start: int, end: int) -> str:
         for part in (before, block[start:end], after)
     )
     return (head[-_CONTEXT:] + message + tail[:_CONTEXT]).strip()
+
+
+def _run(arguments: Namespace) -> Report:
+    with opened(arguments.file) as log:
+        return explain(log)
+
+
+COMMAND = Command(
+    "explain", "find known failures in a log", lambda parser: add_file_argument(parser, "LOG"), _run
+)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rich.console import RenderableType
+
 Status = Literal["ok", "warn", "fail", "skip"]
 GIB = 2**30
 
@@ -35,6 +37,8 @@ class Report:
     checks: list[Check]
     headline: str
     tables: list[Table] = field(default_factory=list)
+    fields: dict[str, Any] = field(default_factory=dict)  # more of the JSON; not in the text
+    drawings: list[RenderableType] = field(default_factory=list)  # end the text; not in the JSON
 
     @property
     def first_failure(self) -> Check | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from io import StringIO
 
+from ds_xpu.report.commands import Command, add_file_argument, file_name, read_file
 from ds_xpu.report.findings import Check, Report, Table, count, fix
 from ds_xpu.report.text_file import check_encoding, remove_bom
 
@@ -136,3 +137,11 @@ def _check_together(entries: list[Entry]) -> Iterator[Check]:
             f"line {local[0].line}: {local[0].host} means a different machine on every host.",
             "Use a name by which the other hosts can reach it.",
         )
+
+
+COMMAND = Command(
+    "hostfile",
+    "check a hostfile, contacting no host",
+    add_file_argument,
+    lambda arguments: check_hostfile(read_file(arguments.file), file_name(arguments.file)),
+)

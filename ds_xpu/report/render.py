@@ -27,6 +27,7 @@ def print_json(report: Report) -> None:
         "first_failure": failure.id if failure else None,
         "checks": [asdict(check) for check in report.checks],
         **{table.key: table.rows for table in report.tables},
+        **report.fields,
     }
     print(json.dumps(_redacted(document), indent=2))
 
@@ -44,13 +45,16 @@ def print_text(report: Report) -> None:
         warnings = sum(check.status == "warn" for check in report.checks)
         suffix = f" ({count(warnings, 'warning')})" if warnings else ""
         _print(console, _text(report.headline + suffix, "bold yellow" if warnings else "bold"))
-    if report.checks != [failure]:
+    if report.checks and report.checks != [failure]:
         console.print()
         _print_checks(console, report)
     for table in report.tables:
         if table.rows:
             console.print()
             _print_table(console, table)
+    for drawing in report.drawings:
+        console.print()
+        _print(console, drawing)
 
 
 def _print_checks(console: Console, report: Report) -> None:

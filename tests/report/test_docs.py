@@ -5,7 +5,7 @@ from tests.rigs.tools import REPO
 
 AREAS = (
     "pci|nodes|level-zero|opencl|sycl|torch|deepspeed|legacy|env|compiler|host"
-    "|build|selftest|config|hostfile|log|report"
+    "|build|selftest|config|plan|hostfile|log|report"
 )
 
 
@@ -13,7 +13,7 @@ def test_the_manual_explains_exactly_the_ids_that_exist():
     source = "".join(path.read_text() for path in REPO.glob("ds_xpu/report/**/*.py"))
     existing = set(re.findall(rf'"((?:{AREAS})\.[a-z-]+)"', source))
     existing |= {signature.id for signature in signatures()}
-    manual = (REPO / "docs/report.md").read_text()
+    manual = "".join(path.read_text() for path in REPO.glob("docs/*.md"))
     assert (
         set(re.findall(rf"^\| `((?:{AREAS})\.[a-z0-9-]+)` \| \S", manual, re.MULTILINE)) == existing
     )
