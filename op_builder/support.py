@@ -2,7 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-
 Provider = Literal["ds_xpu", "deepspeed", "unavailable"]
 Code = Literal["sycl", "host", "torch"]
 
