@@ -20,7 +20,7 @@ class Choice:
 
 def choose() -> Choice:
     """Raises ValueError if one of the variables that decide this is malformed."""
-    if asked := _asked_for():
+    if asked := asked_for():
         return asked
 
     import torch
@@ -36,7 +36,8 @@ def choose() -> Choice:
     return Choice(None, "torch sees no XPU")
 
 
-def _asked_for() -> Choice | None:
+def asked_for() -> Choice | None:
+    """The choice that the variables make, if they make one. It looks for no devices."""
     if settings.flag("DS_XPU_DISABLE"):
         return Choice(None, "DS_XPU_DISABLE is set")
     if (name := os.environ.get("DS_ACCELERATOR", "xpu")) != "xpu":
@@ -56,7 +57,7 @@ def after_torch(torch: ModuleType) -> None:
 
     This looks for no devices: that would fix the mask, which a script may still want to change.
     """
-    asked = _asked_for()
+    asked = asked_for()
     if not (asked.kind if asked else _is_xpu_build(torch)):
         return
     placement = rank.current_placement()
@@ -72,13 +73,13 @@ def after_deepspeed(real_accelerator: ModuleType) -> None:
     """Set the accelerator before DeepSpeed binds its op builders, which it does once."""
     choice = choose()
     if choice.kind is None:
-        if not _asked_for():
+        if not asked_for():
             _warn_of_unseen_gpu(choice.reason)
         return
 
     # Before our classes load, since the ones that they extend import oneCCL's bindings.
     if blocked := legacy.block_mismatched():
-        _warn_once_per_job("LEGACY", legacy.removal_advice(blocked))
+        warn_once_per_job("LEGACY", legacy.removal_advice(blocked))
     if choice.kind == "host":
         from ds_xpu.accelerator.host import HostAccelerator
 
@@ -95,14 +96,14 @@ def _warn_of_unseen_gpu(reason: str) -> None:
 
     cards = [gpu for gpu in pci.intel_gpus() if gpu.discrete]
     if cards and not torch.accelerator.is_available():
-        _warn_once_per_job(
+        warn_once_per_job(
             "UNSEEN_GPU",
             f"this machine has an Intel {cards[0].model}, but {reason}, so DeepSpeed will run on "
             "the CPU. Run ds_xpu_report for the cause and the fix.",
         )
 
 
-def _warn_once_per_job(topic: str, message: str) -> None:
+def warn_once_per_job(topic: str, message: str) -> None:
     """The runner, the launcher and every worker come through here; children inherit the mark."""
     mark = f"_DS_XPU_WARNED_{topic}"
     placement = rank.current_placement()

@@ -5,8 +5,6 @@ Every interpreter runs `install` at start, so this imports nothing that Python h
 
 import sys
 
-from ds_xpu.integrations import AFTER_IMPORT
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -18,6 +16,19 @@ _ACTIVATION = {
     "torch": "ds_xpu.activation:after_torch",
     "deepspeed.accelerator.real_accelerator": "ds_xpu.activation:after_deepspeed",
 }
+# The patches are looked for only once one of these starts to load.
+PATCHABLE = (
+    "torch",
+    "deepspeed",
+    "accelerate",
+    "transformers",
+    "trl",
+    "lightning",
+    "lightning_fabric",
+    "pytorch_lightning",
+)
+# Module to watch -> "module:function" to call with it. The patches fill this in.
+AFTER_IMPORT: dict[str, str] = {}
 
 
 class _Finder:
@@ -27,8 +38,9 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
+        watched = name in _ACTIVATION or name in PATCHABLE or name in AFTER_IMPORT
         # Another hook that asks all the finders, as this one does, would otherwise loop with it.
-        if name in self._searching or not (name in _ACTIVATION or name in AFTER_IMPORT):
+        if name in self._searching or not watched:
             return None
         self._searching.add(name)
         try:
@@ -51,15 +63,23 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: "Any") -> None:
+        from ds_xpu import settings
+
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
+        enabled = not settings.flag("DS_XPU_DISABLE")
+        if enabled and name in PATCHABLE:
+            _function("ds_xpu.patches.frame.registry:watch")()
         self._loader.exec_module(module)
-        for table in _ACTIVATION, AFTER_IMPORT:
+        for table in _ACTIVATION if enabled else {}, AFTER_IMPORT:
             if name in table:
-                owner, function = table[name].split(":")
-                callback = getattr(__import__(owner, fromlist=[function]), function)
                 # Some modules put another object in their place as they load.
-                callback(sys.modules.get(name, module))
+                _function(table[name])(sys.modules.get(name, module))
+
+
+def _function(name: str) -> "Any":
+    owner, function = name.split(":")
+    return getattr(__import__(owner, fromlist=[function]), function)
 
 
 def _finders() -> "list[Any]":

@@ -5,11 +5,17 @@ from pathlib import Path
 
 MAX_HOST_DEVICES = 64
 _YES = ("1", "true", "yes", "on")
-_NO = ("", "0", "false", "no", "off")
+_NO = ("0", "false", "no", "off")
+
+# Every variable that ds_xpu reads, for the report's check. A patch names its own switch.
+SWITCHES = ("DS_XPU_DISABLE", "DS_XPU_REQUIRE_KERNELS", "DS_XPU_BIND_CPUS")
+VALUES = ("DS_XPU_HOST_DEVICES", "DS_XPU_BACKEND", "DS_XPU_CACHE")
 
 
-def flag(name: str) -> bool:
+def flag(name: str, default: bool = False) -> bool:
     value = os.environ.get(name, "")
+    if not value.strip():
+        return default
     if value.strip().lower() not in _YES + _NO:
         raise ValueError(f"{name}={value!r} is neither on nor off. Set it to 1 or 0.")
     return value.strip().lower() in _YES

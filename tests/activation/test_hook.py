@@ -7,7 +7,6 @@ from importlib.util import find_spec
 import pytest
 
 from ds_xpu import hook
-from ds_xpu.integrations import AFTER_IMPORT
 
 
 def test_python_starts_with_the_hook_and_nothing_else(tmp_path):
@@ -23,7 +22,7 @@ print(*sorted(set(sys.modules) - before))
 """
     root = hook.__file__.removesuffix("ds_xpu/hook.py")
     bare = subprocess.run([sys.executable, "-S", "-c", script], cwd=root, capture_output=True)
-    assert bare.stdout.split() == [b"ds_xpu", b"ds_xpu.hook", b"ds_xpu.integrations"]
+    assert bare.stdout.split() == [b"ds_xpu", b"ds_xpu.hook"]
 
 
 @pytest.fixture
@@ -32,7 +31,7 @@ def seen(tmp_path, monkeypatch):
     (tmp_path / "watched.py").write_text("finished = True")
     (tmp_path / "listener.py").write_text("seen = []\nnote = seen.append")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(AFTER_IMPORT, "watched", "listener:note")
+    monkeypatch.setitem(hook.AFTER_IMPORT, "watched", "listener:note")
     yield import_module("listener").seen
     for name in "watched", "listener":
         sys.modules.pop(name, None)

@@ -8,19 +8,17 @@ What they cannot reach is stopped before the first weight changes.
 
 import os
 from contextlib import suppress
-from types import ModuleType
 
-from ds_xpu import settings
-from ds_xpu.activation import choose
+from ds_xpu.activation import asked_for
 from ds_xpu.cluster.rank import current_placement
+from ds_xpu.patches import Patch
 
 _USE_CPU = "ACCELERATE_USE_CPU"
 _our_variables: list[str] = []
 
 
-def prepare_accelerate(accelerate: ModuleType) -> None:
-    if not _is_one_of_many_host_ranks():
-        return
+def _prepare_accelerate() -> None:
+    import accelerate
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     register_optimizer_step_pre_hook(lambda *_: _check_state())
@@ -33,23 +31,27 @@ def prepare_accelerate(accelerate: ModuleType) -> None:
         _our_variables.append(_USE_CPU)
 
 
-def prepare_trainer(trainer: ModuleType) -> None:
-    if not _is_one_of_many_host_ranks():
-        return
+def _prepare_trainer() -> None:
+    from transformers.trainer import DEFAULT_CALLBACKS
+    from transformers.trainer_callback import TrainerCallback
+
     # Trainer has use_cpu=True, which allows bf16 and ZeRO as long as the variable is not set.
     while _our_variables:
         os.environ.pop(_our_variables.pop(), None)
 
     # With ZeRO, DeepSpeed would fail before the first step, blaming the batch size.
-    class HostRankCheck(trainer.TrainerCallback):  # type: ignore[name-defined]
+    class HostRankCheck(TrainerCallback):
         def on_init_end(self, *args: object, **kwargs: object) -> None:
             _check_state()
 
-    trainer.DEFAULT_CALLBACKS.append(HostRankCheck)
+    DEFAULT_CALLBACKS.append(HostRankCheck)
 
 
-def _is_one_of_many_host_ranks() -> bool:
-    return settings.host_devices() > 0 and choose().kind == "host" and _launched_ranks() > 1
+def _unneeded() -> str | None:
+    asked = asked_for()
+    if asked and asked.kind == "host" and _launched_ranks() > 1:
+        return None
+    return "only a job of several host ranks needs it"
 
 
 def _launched_ranks() -> int:
@@ -90,3 +92,24 @@ def _check_state() -> None:
             "ranks, leave both out and start the script with `deepspeed` or "
             "`accelerate launch --use_deepspeed`."
         )
+
+
+# This one sets only public levers, which `_check_state` verifies, so there is no code to compare.
+ACCELERATE = Patch(
+    name="accelerate_host_ranks",
+    reason="Accelerate takes each host rank for a world of one.",
+    tested="Accelerate 1.16.0",
+    replaces={},
+    apply=_prepare_accelerate,
+    after="accelerate",
+    unneeded=_unneeded,
+)
+TRAINER = Patch(
+    name="trainer_host_ranks",
+    reason="Without use_cpu=True, Trainer gives every host rank the same samples.",
+    tested="Transformers 5.27.1",
+    replaces={"transformers.trainer:DEFAULT_CALLBACKS": "2a6daf9edee4"},
+    apply=_prepare_trainer,
+    after="transformers.trainer",
+    unneeded=_unneeded,
+)

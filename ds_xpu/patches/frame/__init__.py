@@ -1,0 +1,1 @@
+"""What finds, checks and applies the patches."""

@@ -1,0 +1,24 @@
+"""What a patch says about itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Patch:
+    name: str
+    reason: str
+    tested: str  # such as "DeepSpeed 0.20.3"
+    # Upstream names, written "module:Class.method", each with the fingerprint of its code.
+    # `python -m ds_xpu.patches NAME...` prints them.
+    replaces: Mapping[str, str]
+    relies_on: Mapping[str, str] = field(default_factory=dict)  # left as it is, but assumed
+    # Does its imports first and its assignments last, so that a failure leaves upstream whole.
+    apply: Callable[[], None]
+    after: str = "deepspeed"  # the module whose import sets it off
+    switch: str | None = None  # a DS_XPU_* variable, on by default, that turns it off
+    unneeded: Callable[[], str | None] = lambda: None  # why this process can do without it
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {**self.replaces, **self.relies_on}
