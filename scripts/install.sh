@@ -22,11 +22,10 @@ make_venv() {
   "$base" -m venv .venv || fail "$base cannot make a venv. On Debian, install python3-venv."
 }
 
-# Integrated graphics that the table does not list are too old for torch.
 suitable_build() {
   "$python" -c '
 from ds_xpu.cluster.pci import intel_gpus
-print("xpu" if any(gpu.discrete or gpu.fp64 for gpu in intel_gpus()) else "cpu")'
+print("xpu" if any(gpu.suits_torch for gpu in intel_gpus()) else "cpu")'
 }
 
 installed_build() {

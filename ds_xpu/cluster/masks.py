@@ -32,7 +32,8 @@ def hierarchy(environ: Mapping[str, str], gpus: Sequence[Gpu] = ()) -> str:
     """The mode in force. The driver's default depends on the hardware."""
     mode = environ.get(HIERARCHY, "")
     if not mode:
-        return "FLAT" if any(gpu.is_max for gpu in gpus) else "COMPOSITE"
+        flat = any(gpu.record and gpu.record.family.hierarchy == "FLAT" for gpu in gpus)
+        return "FLAT" if flat else "COMPOSITE"
     if mode not in HIERARCHIES:
         raise ValueError(
             f"{HIERARCHY}={mode!r} would be ignored by Level Zero. "

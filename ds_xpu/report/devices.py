@@ -58,11 +58,7 @@ def _gpu_rows(machine: Machine) -> list[_Row]:
     rows = [_level_zero_row(machine, device) for device in machine.all_devices]
     listed = {row["address"] for row in rows}
     if None not in listed:
-        rows += [
-            _row(gpu.model, gpu.address, gpu.tiles, None, gpu.fp64, _why_unlisted(machine, gpu))
-            for gpu in machine.gpus
-            if gpu.address not in listed
-        ]
+        rows += [_unlisted_row(machine, gpu) for gpu in machine.gpus if gpu.address not in listed]
     return rows or [
         _row(device["name"], memory=device["memory"], fp64=device["fp64"])
         for device in machine.torch_devices
@@ -83,6 +79,11 @@ def _level_zero_row(machine: Machine, device: Facts) -> _Row:
     seen = masked or device
     tiles = len(seen["tile_uuids"]) or 1
     return _row(seen["name"], device["address"], tiles, seen["memory"], seen["fp64"], hidden)
+
+
+def _unlisted_row(machine: Machine, gpu: Gpu) -> _Row:
+    memory = gpu.tiles * gpu.record.memory if gpu.record and gpu.record.memory else None
+    return _row(gpu.model, gpu.address, gpu.tiles, memory, gpu.fp64, _why_unlisted(machine, gpu))
 
 
 def _why_unlisted(machine: Machine, gpu: Gpu) -> str:

@@ -21,9 +21,9 @@ def test_discrete_cards_come_first_and_other_devices_are_left_out(tmp_path):
 
 def test_unknown_models_are_judged_by_their_slot(tmp_path):
     sysfs.add_device(tmp_path, sysfs.INTEGRATED_SLOT, 0x46A6)
-    sysfs.add_device(tmp_path, "0000:03:00.0", 0x674C)
+    sysfs.add_device(tmp_path, "0000:03:00.0", 0xABCD)
     described = [(gpu.id, gpu.discrete, gpu.fp64) for gpu in intel_gpus(tmp_path)]
-    assert described == [(0x674C, True, None), (0x46A6, False, None)]
+    assert described == [(0xABCD, True, None), (0x46A6, False, None)]
 
 
 def test_a_known_card_is_discrete_wherever_a_virtual_machine_puts_it(tmp_path):

@@ -54,6 +54,8 @@ def test_no_gpu_hides_all_that_follows_from_it(computer):
     [
         (replace(B60, bar=SMALL_BAR), "pci.resizable-bar", "Above 4G"),
         (replace(B60, kernel_driver=None), "pci.driver", "modprobe xe"),
+        (replace(B60, id=0xE220, kernel_driver=None), "pci.driver", "modprobe xe"),
+        (replace(MAX_1550, id=0x0BD7, kernel_driver=None), "pci.driver", "modprobe i915"),
         (replace(A770, kernel_driver="vfio-pci"), "pci.driver", "vfio"),
         (replace(A770, kernel_driver="xe"), "pci.driver", "force_probe"),
         (B60, "level-zero.driver", "libze-intel-gpu1"),

@@ -24,7 +24,7 @@ def devices(machine: Machine) -> Check:
         return Check("pci.devices", "fail", "There is no Intel GPU on the PCI bus.", advice)
     models = Counter(gpu.model for gpu in machine.gpus)
     summary = ", ".join(f"{number} x {model}" for model, number in models.items())
-    if not any(gpu.discrete or gpu.fp64 is not None for gpu in machine.gpus):
+    if not any(gpu.suits_torch for gpu in machine.gpus):
         summary += ": integrated graphics of a kind that torch is not known to support."
         return Check("pci.devices", "warn", summary, fix("To train on the CPU instead:", _REHEARSE))
     return Check("pci.devices", "ok", summary)
@@ -53,7 +53,7 @@ def kernel_driver(machine: Machine) -> Check:
         return Symptom("pci.driver", "fail", "No card to drive.", causes=("pci.devices",))
     for gpu in machine.training_gpus:
         if gpu.driver is None:
-            module = "xe" if re.search(r"Arc (Pro )?B|Lunar|Panther", gpu.model) else "i915"
+            module = _proper_driver(gpu)
             summary = f"No kernel driver has taken the {_named(gpu)}, on Linux {machine.kernel}."
             advice = "Load it. If the card stays unbound, it needs a newer kernel or firmware:"
             commands = f"sudo modprobe {module}", f"sudo dmesg | grep {gpu.address}"
@@ -66,7 +66,7 @@ def kernel_driver(machine: Machine) -> Check:
             command = f"grep -r {gpu.driver[:4]} /etc/modprobe.d /proc/cmdline"
             return Check("pci.driver", "fail", summary, fix(advice, command))
     for gpu in machine.training_gpus:
-        if gpu.driver == "xe" and gpu.model.startswith("Arc A"):
+        if gpu.driver == "xe" and gpu.discrete and _proper_driver(gpu) == "i915":
             summary = f"The {_named(gpu)} is bound to xe, where Level Zero may not find it."
             advice = "Give it to i915: remove the force_probe settings that this finds, and reboot:"
             command = "grep -r force_probe /etc/default/grub /etc/modprobe.d"
@@ -98,6 +98,12 @@ def visible_arc_cards(machine: Machine) -> list[Gpu]:
 
 def peer_access_is_off() -> bool:
     return _PEER_KEYS.items() <= os.environ.items()
+
+
+def _proper_driver(gpu: Gpu) -> str:
+    if gpu.record:
+        return gpu.record.family.kernel_driver
+    return "xe" if gpu.suits_torch else "i915"  # every new model is xe's
 
 
 def _bar_size(machine: Machine, gpu: Gpu) -> int:
