@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +14,7 @@ from ds_xpu.runtime.kernels import launch_counts
 
 # Short turns, since a shared machine's bandwidth drifts within seconds.
 TURNS, CALLS_PER_TURN = 7, 3
+_ANY_DEVICE = torch.DispatchKeySet(torch.DispatchKey.CPU)
 
 
 def measure(case: Case, device: torch.device) -> Result:
@@ -68,8 +68,11 @@ class _Allocations(TorchDispatchMode):
         self.tensors: list[torch.Tensor] = []
 
     def __torch_dispatch__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function.namespace == "ds_xpu":
+            with self:  # looks inside the op, whose one implementation serves every device
+                return function.redispatch(_ANY_DEVICE, *args, **(kwargs or {}))
         result = function(*args, **(kwargs or {}))
         given = _storages((args, kwargs))
         self.tensors += [t for t in _tensors(result) if not _storages(t).keys() & given.keys()]

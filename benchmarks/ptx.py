@@ -33,8 +33,9 @@ def _compile(program: Program) -> list[str]:
     flags = [*ICPX_FLAGS, *program.flags, *_TARGET, _WARP, "-w", "-shared", "-fPIC", "-save-temps"]
     with tempfile.TemporaryDirectory() as scratch:
         # Its status is ignored: with CUDA 13 it fails at the fatbinary, after the PTX is written.
+        source = program.write_files(Path(scratch))
         finished = subprocess.run(
-            ["icpx", *flags, program.source], cwd=scratch, capture_output=True, text=True
+            ["icpx", *flags, source], cwd=scratch, capture_output=True, text=True
         )
         texts = [path.read_text() for path in Path(scratch).glob("*nvptx*.s")]
     if not (found := [text for text in texts if ".entry" in text]):
@@ -44,5 +45,5 @@ def _compile(program: Program) -> list[str]:
 
 if __name__ == "__main__":
     for program in PROGRAMS:
-        if not program.solo and program.stem in (sys.argv[1:] or [program.stem]):
+        if not program.cpu_layout and program.stem in (sys.argv[1:] or [program.stem]):
             print(program.stem, len(modules(program)), "modules")

@@ -1,9 +1,10 @@
 // Integer codes in memory. Of two 4-bit codes in a byte, the first is the high nibble.
 #pragma once
 
+#include "groups.declared.hpp"
 #include "pack.hpp"
 
-constexpr int kCodes = kSolo ? 16 : 8;  // elements in a pack
+constexpr int kCodes = kCpuLayout ? 16 : kGpuCodesPerPack;  // elements in a pack
 using Values = Floats<kCodes>;
 
 // Adding this to a float of size below 2^22 rounds it to an integer, ties to even, and leaves that
@@ -29,7 +30,8 @@ struct WordCodec {
 
   static constexpr int shift_of(int code) { return (code % kPerWord ^ (kBits == 4)) * kBits; }
 
-  // One multiply-add for each code. The carriers' own bits add up to a constant, taken off first.
+  // One multiply-add for each code: the terms with kCarrierBits fold into one constant. Starting
+  // from kSignBits lifts every code above zero, so that none borrows from its neighbour.
   DS_XPU_INLINE static CodeWords<kBits> pack(Bits<kCodes> carried) {
     CodeWords<kBits> words(kSignBits);
 #pragma unroll
@@ -38,8 +40,9 @@ struct WordCodec {
     return words ^ kSignBits;
   }
 
-  // A half-word becomes the mantissa of 2^23. Masking then leaves one code in it, still shifted,
-  // and an exact multiply-add takes off the shift, the 2^23 and the bias of a flipped sign bit.
+  // Converts with no conversion instruction. Bits in the mantissa of 2^23 count as a whole number,
+  // so a code masked out there reads as 2^23 + (code << shift), which one exact multiply-add
+  // turns into the code. A signed code has its sign bit flipped first, and that bias taken off.
   template <bool kSigned>
   DS_XPU_INLINE static Values unpack(CodeWords<kBits> words) {
     constexpr uint32_t kTwoToThe23 = sycl::bit_cast<uint32_t>(0x1p23f);
@@ -89,7 +92,7 @@ struct LaneCodec {
 };
 
 template <int kBits>
-using Codec = std::conditional_t<kSolo, LaneCodec<kBits>, WordCodec<kBits>>;
+using Codec = std::conditional_t<kCpuLayout, LaneCodec<kBits>, WordCodec<kBits>>;
 
 // Rounds and clamps. Symmetric values never fall below the lowest code.
 template <int kBits, bool kClampBelow>

@@ -1,17 +1,11 @@
 // Codes back to values.
+#include "dequantize.declared.hpp"
 #include "groups.hpp"
-
-struct Dequantize {
-  Groups groups;
-  uint64_t codes, output;
-  uint64_t params;
-  uint64_t minimums;  // of the unsigned format alone
-};
 
 // ZeRO++'s format: signed codes and fp32 Params.
 struct Signed {
   static constexpr bool kSigned = true;
-  DS_XPU_INLINE static Params params(const Dequantize& a, int64_t group) {
+  DS_XPU_INLINE static Params params(const Arguments& a, int64_t group) {
     return read_params(a.groups, a.params, group);
   }
 };
@@ -19,7 +13,7 @@ struct Signed {
 // Inference's format: unsigned codes, and in fp16 the minimum and what to divide the codes by.
 struct Unsigned {
   static constexpr bool kSigned = false;
-  DS_XPU_INLINE static Params params(const Dequantize& a, int64_t group) {
+  DS_XPU_INLINE static Params params(const Arguments& a, int64_t group) {
     return {1.0f / float(global<Fp16>(a.params)[group]), global<Fp16>(a.minimums)[group]};
   }
 };
@@ -29,7 +23,7 @@ constexpr int kPacksAtOnce = 2;
 constexpr int64_t kUncachedElements = 1 << 23;
 
 template <class Format, class T, int kBits>
-DS_XPU_INLINE void dequantize(const Dequantize& a) {
+DS_XPU_INLINE void dequantize(const Arguments& a) {
   for_each_share(a.groups, [&](const Share& share) {
     if (share.spare) return;
     const int64_t size = a.groups.size, start = share.group * size;
@@ -46,7 +40,7 @@ DS_XPU_INLINE void dequantize(const Dequantize& a) {
     const bool aligned = size % kCodes == 0 && starts_code_pack<kBits>(a.codes);
     const int64_t round = share.team_size * kPacksAtOnce * kCodes;
     int64_t done = 0;
-    for (; !kSolo && aligned && done + round <= size; done += round) {
+    for (; !kCpuLayout && aligned && done + round <= size; done += round) {
       const auto at = [&](int pack) {
         return done + (pack * share.team_size + share.lane) * kCodes;
       };
@@ -58,8 +52,8 @@ DS_XPU_INLINE void dequantize(const Dequantize& a) {
       for (int pack = 0; pack < kPacksAtOnce; ++pack)
         write(Whole<kCodes>{}, at(pack), values[pack]);
     }
-    if constexpr (kSolo)
-      if (aligned && size * a.groups.count >= kUncachedElements &&
+    if constexpr (kCpuLayout)
+      if (aligned && size * a.groups.number >= kUncachedElements &&
           a.output % Uncached<kCodes>::kLineBytes == 0)
         for (; done < size; done += kCodes)
           write(Uncached<kCodes>{}, done, read(Whole<kCodes>{}, done));
@@ -69,11 +63,11 @@ DS_XPU_INLINE void dequantize(const Dequantize& a) {
   });
 }
 
-DS_XPU_KERNEL(dequantize_int8_fp32, Dequantize, dequantize<Signed, float, 8>)
-DS_XPU_KERNEL(dequantize_int4_fp32, Dequantize, dequantize<Signed, float, 4>)
-DS_XPU_KERNEL(dequantize_int8_fp16, Dequantize, dequantize<Signed, Fp16, 8>)
-DS_XPU_KERNEL(dequantize_int4_fp16, Dequantize, dequantize<Signed, Fp16, 4>)
-DS_XPU_KERNEL(dequantize_int8_bf16, Dequantize, dequantize<Signed, Bf16, 8>)
-DS_XPU_KERNEL(dequantize_int4_bf16, Dequantize, dequantize<Signed, Bf16, 4>)
-DS_XPU_KERNEL(dequantize_uint8_fp16, Dequantize, dequantize<Unsigned, Fp16, 8>)
-DS_XPU_KERNEL(dequantize_uint4_fp16, Dequantize, dequantize<Unsigned, Fp16, 4>)
+DS_XPU_KERNEL(dequantize_int8_fp32, dequantize<Signed, float, 8>)
+DS_XPU_KERNEL(dequantize_int4_fp32, dequantize<Signed, float, 4>)
+DS_XPU_KERNEL(dequantize_int8_fp16, dequantize<Signed, Fp16, 8>)
+DS_XPU_KERNEL(dequantize_int4_fp16, dequantize<Signed, Fp16, 4>)
+DS_XPU_KERNEL(dequantize_int8_bf16, dequantize<Signed, Bf16, 8>)
+DS_XPU_KERNEL(dequantize_int4_bf16, dequantize<Signed, Bf16, 4>)
+DS_XPU_KERNEL(dequantize_uint8_fp16, dequantize<Unsigned, Fp16, 8>)
+DS_XPU_KERNEL(dequantize_uint4_fp16, dequantize<Unsigned, Fp16, 4>)

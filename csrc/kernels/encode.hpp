@@ -4,25 +4,15 @@
 #include "groups.hpp"
 #include "range.hpp"
 
-// A "held" kernel keeps a group in its team's registers, this many packs in each item. It serves
-// groups that are aligned, whole packs, and small enough. "Streamed" kernels serve any.
-constexpr int kHeldPacks = 4;
-
-// Where encoded groups go.
-struct Encoded {
-  Groups groups;
-  uint64_t codes, params;
-};
-
 template <int kBits>
 DS_XPU_INLINE Params params_for(Pair range, bool symmetric) {
   const auto [low, high] = range;
   // Halved first, so that the difference cannot overflow.
   float reach = symmetric ? sycl::fmax(-low, high) : high * 0.5f - low * 0.5f;
-  // The top of the range has no code, so a constant that stood there would come back changed.
-  if (symmetric && low == high && low > 0 && low < 0x1p127f) reach *= 2;
-  // The floor keeps the scale's reciprocal finite.
-  const float scale = reach == 0 ? 1.0f : sycl::fmax(reach / (1 << (kBits - 1)), 0x1p-126f);
+  // Codes run from -2^(bits-1) to one short of +2^(bits-1), so +reach itself comes back a step
+  // low. A group of one repeated positive value gets twice the reach, and so comes back exactly.
+  if (symmetric && low == high && low > 0 && low < kTooLargeToDouble) reach *= 2;
+  const float scale = reach == 0 ? 1.0f : sycl::fmax(reach / (1 << (kBits - 1)), kSmallestScale);
   return {scale, symmetric ? 0.0f : high * 0.5f + low * 0.5f};
 }
 
@@ -65,15 +55,16 @@ DS_XPU_INLINE void encode_streamed(const Encoded& out, bool aligned, Reader read
                     [&](auto access, int64_t at) { own.include(read(access, at)); });
       range = own.over_team(share.team_size);
     }
-    // A CPU has no other items to hide memory's latency, so it ranges the next group meanwhile.
-    const auto read_next = reader(sycl::min(share.group + 1, out.groups.count - 1));
+    // A CPU has no other items to run while it waits for memory, so it finds the next group's
+    // range while it encodes this one.
+    const auto read_next = reader(sycl::min(share.group + 1, out.groups.number - 1));
     Range<T> next;
     encode<kBits>(out, share, range, [&](uint8_t* codes, auto code) {
       for_each_pack(share, size, aligned, [&](auto access, int64_t at) {
-        if (kSolo) next.include(read_next(access, at));
+        if (kCpuLayout) next.include(read_next(access, at));
         write_codes<kBits>(access, codes, at, code(widen(read(access, at))));
       });
     });
-    if constexpr (kSolo) range = next.over_team(1), range_known = true;
+    if constexpr (kCpuLayout) range = next.over_team(1), range_known = true;
   });
 }

@@ -3,15 +3,6 @@
 
 #include "codes.hpp"
 
-// Mirrored by ds_xpu/ops/groups.py.
-struct Groups {
-  int64_t size;
-  uint32_t count;
-  int32_t team_shift;      // a team has 2^team_shift items
-  int32_t per_work_group;  // on a GPU, one for each team
-  int32_t symmetric;
-};
-
 // One item's part in one group.
 struct Share {
   uint32_t group;
@@ -22,15 +13,15 @@ struct Share {
 template <class Visit>
 DS_XPU_INLINE void for_each_share(const Groups& groups, Visit visit) {
   const uint32_t first = work_group_index() * groups.per_work_group;
-  if constexpr (kSolo) {
-    const uint32_t end = sycl::min(first + groups.per_work_group, groups.count);
+  if constexpr (kCpuLayout) {
+    const uint32_t end = sycl::min(first + groups.per_work_group, groups.number);
     for (uint32_t group = first; group < end; ++group) [[clang::always_inline]]
       visit(Share{group, 0, 1, false});
   } else {
     const uint32_t group = first + (item_index() >> groups.team_shift);
     const int team_size = 1 << groups.team_shift;
     const int lane = item_index() & (team_size - 1);
-    const Share share{sycl::min(group, groups.count - 1), lane, team_size, group >= groups.count};
+    const Share share{sycl::min(group, groups.number - 1), lane, team_size, group >= groups.number};
     [[clang::always_inline]] visit(share);
   }
 }
@@ -39,7 +30,7 @@ DS_XPU_INLINE void for_each_share(const Groups& groups, Visit visit) {
 template <class Visit>
 DS_XPU_INLINE void for_each_pack(const Share& share, int64_t size, bool aligned, Visit visit) {
   int64_t at = share.lane * kCodes;
-  if (aligned || kSolo)
+  if (aligned || kCpuLayout)
     for (; at + kCodes <= size; at += share.team_size * kCodes) [[clang::always_inline]]
       visit(Whole<kCodes>{}, at);
   for (; at < size; at += share.team_size * kCodes) [[clang::always_inline]]

@@ -1,8 +1,8 @@
 // What every kernel is made of: its declaration, and where a work-item stands.
 //
-// A program is built in one of two layouts. On a GPU, a work-group has many items and each moves
-// 16 bytes at a time. With DS_XPU_SOLO, for a CPU, a work-group is one item that walks a long run
-// in SIMD registers, which spares the gathers that vectorising across items would need.
+// A program is built in one of two layouts. In the GPU layout, a work-group has many items and each
+// moves 16 bytes at a time. In the CPU layout, a work-group is one item that walks a long run in
+// SIMD registers, which spares the gathers that vectorising across items would need.
 #pragma once
 
 #include <cstdint>
@@ -13,8 +13,8 @@
 
 namespace syclx = sycl::ext::oneapi::experimental;
 
-#ifdef DS_XPU_SOLO
-constexpr bool kSolo = true;
+#ifdef DS_XPU_CPU_LAYOUT
+constexpr bool kCpuLayout = true;
 constexpr int kSubGroupSize = 1;
 #define DS_XPU_WORK_GROUP SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::work_group_size<1>))
 #else
@@ -23,13 +23,13 @@ constexpr int kSubGroupSize = 1;
 #ifndef DS_XPU_SUB_GROUP_SIZE
 #define DS_XPU_SUB_GROUP_SIZE 16
 #endif
-constexpr bool kSolo = false;
+constexpr bool kCpuLayout = false;
 constexpr int kSubGroupSize = DS_XPU_SUB_GROUP_SIZE;
 #define DS_XPU_WORK_GROUP SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::sub_group_size<kSubGroupSize>))
 #endif
 
-// Declares kernel `name`, which hands its one argument to the function given last.
-#define DS_XPU_KERNEL(name, Arguments, ...)                                                        \
+// Declares kernel `name`, which hands the program's `Arguments` to the function given last.
+#define DS_XPU_KERNEL(name, ...)                                                                   \
   extern "C" SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::nd_range_kernel<1>)) DS_XPU_WORK_GROUP void \
   name(Arguments arguments) {                                                                      \
     __VA_ARGS__(arguments);                                                                        \
@@ -42,5 +42,5 @@ DS_XPU_INLINE sycl::nd_item<1> this_item() {
   return sycl::ext::oneapi::this_work_item::get_nd_item<1>();
 }
 DS_XPU_INLINE int64_t work_group_index() { return this_item().get_group(0); }
-DS_XPU_INLINE int item_index() { return kSolo ? 0 : this_item().get_local_id(0); }
-DS_XPU_INLINE int item_count() { return kSolo ? 1 : this_item().get_local_range(0); }
+DS_XPU_INLINE int item_index() { return kCpuLayout ? 0 : this_item().get_local_id(0); }
+DS_XPU_INLINE int item_count() { return kCpuLayout ? 1 : this_item().get_local_range(0); }

@@ -1,18 +1,18 @@
 // Noise for stochastic rounding: a hash of seed, step and element, so it has no state and does
-// not depend on the device or the launch. Mirrored by ds_xpu/ops/fallback/noise.py.
+// not depend on the device or the launch.
 #pragma once
 
+#include "noise.declared.hpp"
 #include "pack.hpp"
 
-// MurmurHash3's finalizer.
 template <class Word>
 DS_XPU_INLINE Word scramble(Word x) {
-  x = (x ^ (x >> 16u)) * 0x85ebca6bu;
-  x = (x ^ (x >> 13u)) * 0xc2b2ae35u;
+  x = (x ^ (x >> 16u)) * kFirstMultiplier;
+  x = (x ^ (x >> 13u)) * kSecondMultiplier;
   return x ^ (x >> 16u);
 }
 
-// Shared by a tile, since none straddles a multiple of 2^32 elements.
+// One key serves a whole chunk, since no chunk straddles a multiple of 2^32 elements.
 DS_XPU_INLINE uint32_t noise_key(uint64_t seed, uint32_t step, int64_t element) {
   uint32_t key = scramble(uint32_t(seed));
   key = scramble(key + uint32_t(seed >> 32));
@@ -33,7 +33,7 @@ class Noise {
 
   DS_XPU_INLINE Bits<N> first() const { return hash_ >> 16u; }
   DS_XPU_INLINE Bits<N> second() const { return hash_ & 0xffffu; }
-  DS_XPU_INLINE Bits<N> third() const { return (hash_ * 0x9e3779b1u) >> 16u; }
+  DS_XPU_INLINE Bits<N> third() const { return (hash_ * kGoldenRatio) >> 16u; }
 
  private:
   Bits<N> hash_;

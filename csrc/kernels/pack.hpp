@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel.hpp"
+#include "pack.declared.hpp"
 
 template <int N>
 using Floats = sycl::vec<float, N>;
@@ -21,16 +22,23 @@ DS_XPU_INLINE T* global(uint64_t address) {
 
 // GPUs need a pack on its own boundary. CPUs do not.
 template <class T, int N>
-constexpr int kPackAlignment = kSolo ? sizeof(T) : std::min<int>(sizeof(T) * N, 16);
+constexpr int kPackAlignment = kCpuLayout ? sizeof(T) : std::min<int>(sizeof(T) * N, kPackBytes);
 
 template <class T, int N>
 DS_XPU_INLINE bool starts_pack(uint64_t address) {
   return address % kPackAlignment<T, N> == 0;
 }
 
+template <int N, class T>
+DS_XPU_INLINE bool starts_pack(const T* address) {
+  return starts_pack<T, N>(reinterpret_cast<uint64_t>(address));
+}
+
 // An access that is one aligned pack.
 template <int N>
 struct Whole {
+  static constexpr int kSize = N;
+
   template <class T>
   struct [[gnu::packed, gnu::aligned(kPackAlignment<T, N>), gnu::may_alias]] Stored {
     sycl::vec<T, N> elements;
@@ -63,6 +71,7 @@ struct Uncached {
 // the pack repeats the last element, which leaves its minimum and maximum as they are.
 template <int N>
 struct Partial {
+  static constexpr int kSize = N;
   int count;
 
   template <class T>
@@ -87,6 +96,14 @@ DS_XPU_INLINE Floats<N> widen(sycl::vec<T, N> stored) {
     return sycl::bit_cast<Floats<N>>(stored.template convert<uint32_t>() << 16u);
   else
     return stored.template convert<float>();
+}
+
+template <int N>
+DS_XPU_INLINE float sum_of(Floats<N> values) {
+  if constexpr (N <= 2)
+    return N == 1 ? values[0] : values[0] + values[N - 1];
+  else
+    return sum_of<N / 2>(Floats<N / 2>(values.lo()) + Floats<N / 2>(values.hi()));
 }
 
 // Drops the low 16 bits after adding `carry` to them.

@@ -1,40 +1,29 @@
 // Group-wise quantization, which can also reorder the groups for ZeRO++'s two all-to-alls.
 #include "encode.hpp"
+#include "quantize.declared.hpp"
 
-// Divides numbers below 2^31 by a multiplication, as GPUs have no integer divider.
-struct Divisor {
-  uint32_t value, multiplier, shift;
-
-  DS_XPU_INLINE uint32_t into(uint32_t number) const {
-    return uint64_t(number) * multiplier >> shift;
-  }
-};
-
-struct Quantize {
-  Encoded out;
-  uint64_t input;
-  Divisor groups_per_slice, nodes, devices_per_node;
-  uint32_t slices;
-};
+DS_XPU_INLINE uint32_t divide(uint32_t number, Divisor by) {
+  return uint64_t(number) * by.multiplier >> by.shift;
+}
 
 // The input runs [node][device][slice][group], and the output [slice][device][node][group].
-DS_XPU_INLINE uint32_t source_group(const Quantize& a, uint32_t group) {
-  if (a.groups_per_slice.value == a.out.groups.count) return group;
-  const uint32_t part = a.groups_per_slice.into(group);
-  const uint32_t rest = a.nodes.into(part), node = part - rest * a.nodes.value;
-  const uint32_t slice = a.devices_per_node.into(rest);
+DS_XPU_INLINE uint32_t source_group(const Arguments& a, uint32_t group) {
+  if (a.groups_per_slice.value == a.out.groups.number) return group;
+  const uint32_t part = divide(group, a.groups_per_slice);
+  const uint32_t rest = divide(part, a.nodes), node = part - rest * a.nodes.value;
+  const uint32_t slice = divide(rest, a.devices_per_node);
   const uint32_t device = rest - slice * a.devices_per_node.value;
   const uint32_t source_part = (node * a.devices_per_node.value + device) * a.slices + slice;
   return group + (source_part - part) * a.groups_per_slice.value;
 }
 
 template <class T>
-DS_XPU_INLINE const T* group_input(const Quantize& a, uint32_t group) {
+DS_XPU_INLINE const T* group_input(const Arguments& a, uint32_t group) {
   return global<T>(a.input) + source_group(a, group) * a.out.groups.size;
 }
 
 template <class T, int kBits>
-DS_XPU_INLINE void streamed(const Quantize& a) {
+DS_XPU_INLINE void streamed(const Arguments& a) {
   encode_streamed<kBits, T>(a.out, starts_pack<T, kCodes>(a.input), [&](uint32_t group) {
     return [input = group_input<T>(a, group)](auto access, int64_t at) {
       return access.read(input + at);
@@ -43,7 +32,7 @@ DS_XPU_INLINE void streamed(const Quantize& a) {
 }
 
 template <class T, int kBits>
-DS_XPU_INLINE void held(const Quantize& a) {
+DS_XPU_INLINE void held(const Arguments& a) {
   for_each_share(a.out.groups, [&](const Share& share) {
     const T* input = group_input<T>(a, share.group);
     const uint32_t size = a.out.groups.size;
@@ -66,17 +55,17 @@ DS_XPU_INLINE void held(const Quantize& a) {
   });
 }
 
-DS_XPU_KERNEL(quantize_fp32_int8_streamed, Quantize, streamed<float, 8>)
-DS_XPU_KERNEL(quantize_fp32_int4_streamed, Quantize, streamed<float, 4>)
-DS_XPU_KERNEL(quantize_fp16_int8_streamed, Quantize, streamed<Fp16, 8>)
-DS_XPU_KERNEL(quantize_fp16_int4_streamed, Quantize, streamed<Fp16, 4>)
-DS_XPU_KERNEL(quantize_bf16_int8_streamed, Quantize, streamed<Bf16, 8>)
-DS_XPU_KERNEL(quantize_bf16_int4_streamed, Quantize, streamed<Bf16, 4>)
-#ifndef DS_XPU_SOLO
-DS_XPU_KERNEL(quantize_fp32_int8_held, Quantize, held<float, 8>)
-DS_XPU_KERNEL(quantize_fp32_int4_held, Quantize, held<float, 4>)
-DS_XPU_KERNEL(quantize_fp16_int8_held, Quantize, held<Fp16, 8>)
-DS_XPU_KERNEL(quantize_fp16_int4_held, Quantize, held<Fp16, 4>)
-DS_XPU_KERNEL(quantize_bf16_int8_held, Quantize, held<Bf16, 8>)
-DS_XPU_KERNEL(quantize_bf16_int4_held, Quantize, held<Bf16, 4>)
+DS_XPU_KERNEL(quantize_fp32_int8_streamed, streamed<float, 8>)
+DS_XPU_KERNEL(quantize_fp32_int4_streamed, streamed<float, 4>)
+DS_XPU_KERNEL(quantize_fp16_int8_streamed, streamed<Fp16, 8>)
+DS_XPU_KERNEL(quantize_fp16_int4_streamed, streamed<Fp16, 4>)
+DS_XPU_KERNEL(quantize_bf16_int8_streamed, streamed<Bf16, 8>)
+DS_XPU_KERNEL(quantize_bf16_int4_streamed, streamed<Bf16, 4>)
+#ifndef DS_XPU_CPU_LAYOUT
+DS_XPU_KERNEL(quantize_fp32_int8_held, held<float, 8>)
+DS_XPU_KERNEL(quantize_fp32_int4_held, held<float, 4>)
+DS_XPU_KERNEL(quantize_fp16_int8_held, held<Fp16, 8>)
+DS_XPU_KERNEL(quantize_fp16_int4_held, held<Fp16, 4>)
+DS_XPU_KERNEL(quantize_bf16_int8_held, held<Bf16, 8>)
+DS_XPU_KERNEL(quantize_bf16_int4_held, held<Bf16, 4>)
 #endif

@@ -1,21 +1,16 @@
 // Sums quantized pieces in fp32 and quantizes the sum.
 #include "encode.hpp"
+#include "quantized_reduction.declared.hpp"
 
-struct Reduction {
-  Encoded out;
-  uint64_t codes, params;
-  int64_t in_group_size;
-  int32_t pieces, in_groups_per_piece;
+template <int kBits>
+DS_XPU_INLINE const uint8_t* codes_of(const Arguments& a, int piece, int64_t out_group) {
+  const int64_t start = (int64_t(piece) * a.out.groups.number + out_group) * a.out.groups.size;
+  return global<uint8_t>(a.codes) + (start >> (kBits == 4));
+}
 
-  template <int kBits>
-  DS_XPU_INLINE const uint8_t* codes_of(int piece, int64_t out_group) const {
-    const int64_t start = (int64_t(piece) * out.groups.count + out_group) * out.groups.size;
-    return global<uint8_t>(codes) + (start >> (kBits == 4));
-  }
-  DS_XPU_INLINE Params params_of(int piece, int64_t in_group) const {
-    return read_params(out.groups, params, int64_t(piece) * in_groups_per_piece + in_group);
-  }
-};
+DS_XPU_INLINE Params params_of(const Arguments& a, int piece, int64_t in_group) {
+  return read_params(a.out.groups, a.params, int64_t(piece) * a.in_groups_per_piece + in_group);
+}
 
 // An item's codes lie side by side, as single packs of codes are too small to keep memory busy.
 template <int kBits>
@@ -25,7 +20,7 @@ struct HeldCodes {
 
 // Serves only input and output groups of one size, which is what ZeRO++ asks for.
 template <int kBits>
-DS_XPU_INLINE void held(const Reduction& a) {
+DS_XPU_INLINE void held(const Arguments& a) {
   using Held = HeldCodes<kBits>;
   using Stored = std::array<Bits<4>, sizeof(Held) / 16>;
   for_each_share(a.out.groups, [&](const Share& share) {
@@ -36,8 +31,8 @@ DS_XPU_INLINE void held(const Reduction& a) {
     const Stored* codes = global<Stored>(a.codes) + int64_t(share.group) * lanes + lane;
     const int columns = a.out.groups.symmetric ? 1 : 2;
     const float* scale = global<float>(a.params) + int64_t(share.group) * columns;
-    const int64_t codes_stride = int64_t(a.out.groups.count) * lanes;
-    const int64_t scale_stride = int64_t(a.out.groups.count) * columns;
+    const int64_t codes_stride = int64_t(a.out.groups.number) * lanes;
+    const int64_t scale_stride = int64_t(a.out.groups.number) * columns;
 
     Values sums[kHeldPacks] = {};
     Stored next_codes = *codes;
@@ -63,7 +58,7 @@ DS_XPU_INLINE void held(const Reduction& a) {
       float offsets = 0;
 #pragma unroll 1
       for (int piece = 0; piece < a.pieces; ++piece)
-        offsets += a.params_of(piece, share.group).offset;
+        offsets += params_of(a, piece, share.group).offset;
 #pragma unroll
       for (int pack = 0; pack < kHeldPacks; ++pack) sums[pack] += offsets;
     }
@@ -79,7 +74,7 @@ DS_XPU_INLINE void held(const Reduction& a) {
 
 // kRegrouped: output groups differ in size from the input's, so a pack may span several of those.
 template <int kBits, bool kRegrouped, class Access>
-DS_XPU_INLINE Values read_sum(const Reduction& a, uint32_t out_group, Access access, int64_t at) {
+DS_XPU_INLINE Values read_sum(const Arguments& a, uint32_t out_group, Access access, int64_t at) {
   Bits<kCodes> in_groups(out_group);
   if constexpr (kRegrouped) {
     const int64_t first = out_group * a.out.groups.size + at;
@@ -93,22 +88,22 @@ DS_XPU_INLINE Values read_sum(const Reduction& a, uint32_t out_group, Access acc
   }
   Values sum(0.0f);
   for (int piece = 0; piece < a.pieces; ++piece) {
-    const Values codes = read_codes<kBits, true>(access, a.codes_of<kBits>(piece, out_group), at);
+    const Values codes = read_codes<kBits, true>(access, codes_of<kBits>(a, piece, out_group), at);
     if constexpr (kRegrouped) {
 #pragma unroll
       for (int i = 0; i < kCodes; ++i) {
-        const Params params = a.params_of(piece, in_groups[i]);
+        const Params params = params_of(a, piece, in_groups[i]);
         sum[i] += codes[i] * params.scale + params.offset;
       }
     } else {
-      sum += a.params_of(piece, out_group).decode(codes);
+      sum += params_of(a, piece, out_group).decode(codes);
     }
   }
   return sum;
 }
 
 template <int kBits, bool kRegrouped>
-DS_XPU_INLINE void streamed(const Reduction& a) {
+DS_XPU_INLINE void streamed(const Arguments& a) {
   encode_streamed<kBits, float>(a.out, starts_code_pack<kBits>(a.codes), [&](uint32_t group) {
     return [&a, group](auto access, int64_t at) __attribute__((always_inline)) {
       return read_sum<kBits, kRegrouped>(a, group, access, at);
@@ -116,11 +111,11 @@ DS_XPU_INLINE void streamed(const Reduction& a) {
   });
 }
 
-DS_XPU_KERNEL(quantized_reduction_int8_streamed, Reduction, streamed<8, false>)
-DS_XPU_KERNEL(quantized_reduction_int4_streamed, Reduction, streamed<4, false>)
-DS_XPU_KERNEL(quantized_reduction_int8_regrouped, Reduction, streamed<8, true>)
-DS_XPU_KERNEL(quantized_reduction_int4_regrouped, Reduction, streamed<4, true>)
-#ifndef DS_XPU_SOLO
-DS_XPU_KERNEL(quantized_reduction_int8_held, Reduction, held<8>)
-DS_XPU_KERNEL(quantized_reduction_int4_held, Reduction, held<4>)
+DS_XPU_KERNEL(quantized_reduction_int8_streamed, streamed<8, false>)
+DS_XPU_KERNEL(quantized_reduction_int4_streamed, streamed<4, false>)
+DS_XPU_KERNEL(quantized_reduction_int8_regrouped, streamed<8, true>)
+DS_XPU_KERNEL(quantized_reduction_int4_regrouped, streamed<4, true>)
+#ifndef DS_XPU_CPU_LAYOUT
+DS_XPU_KERNEL(quantized_reduction_int8_held, held<8>)
+DS_XPU_KERNEL(quantized_reduction_int4_held, held<4>)
 #endif

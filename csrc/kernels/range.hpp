@@ -16,7 +16,7 @@ class Range {
   using Unsigned = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
   using Signed = std::make_signed_t<Unsigned>;
   // A register's worth, as the compiler's own vector: sycl::vec would be compared half by half.
-  static constexpr int kLanes = kSolo ? kCodes : 2;
+  static constexpr int kLanes = kCpuLayout ? kCodes : 2;
   template <class Integer>
   using Lanes = Integer __attribute__((ext_vector_type(kLanes)));
 
@@ -53,7 +53,8 @@ class Range {
   template <bool kHighest, int kDistance = kLanes / 2, class Vector>
   DS_XPU_INLINE static auto extreme(Vector lanes) {
     if constexpr (kDistance == 0) {
-      // Every lane holds it. Asked for lane 0, the CPU's compiler redoes it all in scalars.
+      // Every lane now holds the extreme. Reading lane 0 would make the CPU's compiler redo the
+      // whole reduction in scalars.
       return lanes[1];
     } else {
       const Vector other = swapped<kDistance>(lanes, std::make_integer_sequence<int, kLanes>());

@@ -1,11 +1,11 @@
 """The SYCL kernels as functions on tensors. docs/kernels.md is their manual."""
 
 from ds_xpu.ops.adam import adam_step
-from ds_xpu.ops.dequantizer import dequantize, dequantize_unsigned
+from ds_xpu.ops.dequantize import dequantize, dequantize_unsigned
 from ds_xpu.ops.lamb import lamb_step
 from ds_xpu.ops.lion import lion_step
-from ds_xpu.ops.quantizer import quantize, swizzle_quant
-from ds_xpu.ops.reduction import quantized_reduction
+from ds_xpu.ops.quantize import quantize, swizzle_quant
+from ds_xpu.ops.quantized_reduction import quantized_reduction
 
 __all__ = [
     "adam_step",

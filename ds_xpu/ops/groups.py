@@ -1,22 +1,21 @@
 """Quantization groups and their launch plan: csrc/kernels/groups.hpp, seen from the host."""
 
-import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ds_xpu.csrc.kernels import groups as declared
 from ds_xpu.ops.checks import check_count, check_tensor
 from ds_xpu.runtime import kernels
 
 MAX_GROUPS = 2**31 - 1
 
-_GROUPS = struct.Struct("q 4i")
-PACK = 8
-HELD_ELEMENTS = 4 * PACK
+HELD_ELEMENTS = declared.HELD_PACKS * declared.GPU_CODES_PER_PACK
 # Small work-groups start and retire more evenly than large ones.
 _LEAST_ITEMS = 128
-_SOLO_RUN = 65536
+# Elements for one work-group in the CPU layout, which pays much to start one.
+_CPU_RUN = 65536
 
 
 class Groups(NamedTuple):
@@ -34,6 +33,13 @@ class Groups(NamedTuple):
     @property
     def params_shape(self) -> tuple[int, int]:
         return self.number, 1 if self.symmetric else 2
+
+    def new_outputs(
+        self, like: Tensor, shape: tuple[int, ...] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Room for the codes, flat unless given a shape, and for the params."""
+        codes = like.new_empty(shape or (self.code_bytes,), dtype=torch.int8)
+        return codes, like.new_empty(self.params_shape, dtype=torch.float32)
 
 
 def codes_per_byte(bits: int) -> int:
@@ -85,17 +91,20 @@ class Teams:
         needed = -(-groups.size // elements_per_item)
         shift = min((needed - 1).bit_length(), geometry.items.bit_length() - 1)
         self._items = min(max(1 << shift, _LEAST_ITEMS), geometry.items)
-        if geometry.solo:
+        if geometry.cpu_layout:
             per_core = -(-groups.number // geometry.compute_units)
-            per_work_group = min(-(-_SOLO_RUN // groups.size), per_core)
+            per_work_group = min(-(-_CPU_RUN // groups.size), per_core)
         else:
             per_work_group = self._items >> shift
-        self.can_hold = not geometry.solo and needed <= self._items
+        self.can_hold = not geometry.cpu_layout and needed <= self._items
         self._work_groups = -(-groups.number // per_work_group)
-        self._head = _GROUPS.pack(
-            groups.size, groups.number, shift, per_work_group, groups.symmetric
+        self.groups = declared.Groups(
+            size=groups.size,
+            number=groups.number,
+            team_shift=shift,
+            per_work_group=per_work_group,
+            symmetric=groups.symmetric,
         )
 
-    def launch(self, kernel: kernels.Kernel, rest: bytes) -> None:
-        """`rest` is what follows Groups in the kernel's argument."""
-        kernel.launch(self._head + rest, self._work_groups, self._items)
+    def launch(self, kernel: kernels.Kernel, arguments: Any) -> None:
+        kernel.launch(arguments, self._work_groups, self._items)

@@ -1,20 +1,20 @@
 """Fused Lamb."""
 
-import struct
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ds_xpu.ops.checks import FLOAT_NAMES, check_tensor
+from ds_xpu.csrc.kernels.lamb import Arguments, LambFactors, Row
+from ds_xpu.ops.checks import FLOAT_NAMES, check_has_memory, check_pairs_with, check_tensor
 from ds_xpu.ops.dispatch import run
-from ds_xpu.ops.factors import LambFactors, bias_corrections, blend_weights
+from ds_xpu.ops.factors import bias_corrections, blend_weights
 from ds_xpu.ops.fallback import optimizers as fallback
-from ds_xpu.ops.tensor_lists import check_pairs_with
-from ds_xpu.ops.tiles import plan_tiles
+from ds_xpu.ops.library import define
+from ds_xpu.ops.table import chunk_size, plan_lone
 from ds_xpu.runtime import kernels
 
-_ARGUMENTS = struct.Struct("3Q i 11f")
-# Longer tiles than Adam's, to spread the cost of each work-group's reduction.
+# Longer chunks than Adam's, to spread the cost of each work-group's reduction.
 _PACKS_PER_ITEM = 2
 
 
@@ -39,14 +39,45 @@ def lamb_step(
 
     `param_copy` receives the new parameter in the gradient's dtype.
     """
+    tensors = (param, grad, exp_avg, exp_avg_sq, param_copy)
+    _checked(*tensors)
+    numbers = (lr, betas, eps, int(step), weight_decay, ratio_bounds, grad_scale)
+    return _OP(*tensors, *numbers, bool(eps_inside_sqrt), bool(bias_correction))
+
+
+def _checked(
+    param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, param_copy: Tensor | None
+) -> dict[str, Tensor]:
     check_tensor("param", param, [torch.float32])
-    others = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
-    for name, tensor in others.items():
-        check_tensor(name, tensor, FLOAT_NAMES if name == "grad" else [param.dtype], param.device)
-        check_pairs_with(name, tensor, param)
+    check_tensor("grad", grad, FLOAT_NAMES, param.device)
+    check_tensor("exp_avg", exp_avg, [torch.float32], param.device)
+    check_tensor("exp_avg_sq", exp_avg_sq, [torch.float32], param.device)
+    tensors = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     if param_copy is not None:
         check_tensor("param_copy", param_copy, [grad.dtype], param.device)
-        check_pairs_with("param_copy", param_copy, param)
+        tensors["param_copy"] = param_copy
+    return tensors
+
+
+def _lamb_step(
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    param_copy: Tensor | None,
+    lr: float,
+    betas: Sequence[float],
+    eps: float,
+    step: int,
+    weight_decay: float,
+    ratio_bounds: Sequence[float],
+    grad_scale: float,
+    eps_inside_sqrt: bool,
+    bias_correction: bool,
+) -> Tensor:
+    for name, tensor in _checked(param, grad, exp_avg, exp_avg_sq, param_copy).items():
+        check_has_memory(name, tensor)
+        check_pairs_with(name, tensor, param)
     if not ratio_bounds[0] <= ratio_bounds[1]:
         raise ValueError(f"ratio_bounds must be (lowest, highest), not {ratio_bounds}")
     if not grad_scale:
@@ -54,33 +85,52 @@ def lamb_step(
 
     weights = blend_weights(betas)
     c1, c2 = bias_corrections(betas, step, bias_correction)
-    epsilons = (eps, 0.0) if eps_inside_sqrt else (0.0, eps)
-    step_size = lr * c2**0.5 / c1
     factors = LambFactors(
-        *weights, *epsilons, weight_decay, 1 / grad_scale, step_size, *ratio_bounds
+        **weights,
+        eps_inside=eps if eps_inside_sqrt else 0.0,
+        eps_outside=0.0 if eps_inside_sqrt else eps,
+        decay=weight_decay,
+        inverse_grad_scale=1 / grad_scale,
+        step_size=lr * c2**0.5 / c1,
+        min_ratio=ratio_bounds[0],
+        max_ratio=ratio_bounds[1],
     )
     if not param.numel():
         return param.new_ones(1)
-    ratio = run(_launch, fallback.lamb, list(others.values()), param_copy, factors)
+    ratio = run(_launch, fallback.lamb, [param, grad, exp_avg, exp_avg_sq], param_copy, factors)
     torch.autograd.graph.increment_version(param)
     return ratio
 
 
+_OP = define(
+    "lamb_step(Tensor(a!) param, Tensor grad, Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, "
+    "Tensor(d!)? param_copy, float lr, float[] betas, float eps, SymInt step, float weight_decay, "
+    "float[] ratio_bounds, float grad_scale, bool eps_inside_sqrt, bool bias_correction) -> Tensor",
+    _lamb_step,
+    fake=lambda param, *_: param.new_empty(1),
+)
+
+
 def _launch(tensors: list[Tensor], param_copy: Tensor | None, factors: LambFactors) -> Tensor:
-    param, grad = tensors[:2]
+    param, grad, exp_avg, exp_avg_sq = tensors
     suffix = FLOAT_NAMES[grad.dtype]
     moments, trust_ratio, apply = (
         kernels.load(param.device, "lamb", f"lamb_{stage}")
         for stage in (f"moments_{suffix}", "trust_ratio", f"apply_{suffix}")
     )
-    addresses = [tensor.data_ptr() for tensor in tensors]
-    tiles = plan_tiles(param, [param.numel()], addresses, None, _PACKS_PER_ITEM)
-    tile_squares, ratio = param.new_empty(tiles.work_groups, 2), param.new_empty(1)
-    copy_address = 0 if param_copy is None else param_copy.data_ptr()
-    arguments = _ARGUMENTS.pack(
-        copy_address, tile_squares.data_ptr(), ratio.data_ptr(), tiles.work_groups, *factors
+    row = Row(param=param, grad=grad, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq, param_copy=param_copy)
+    chunk = chunk_size(param.device, param.dtype, _PACKS_PER_ITEM)
+    chunks = plan_lone(param.device, chunk, param.numel(), row)
+    ratio = param.new_empty(1)
+    arguments = Arguments(
+        table=chunks.table,
+        lone=row,
+        chunk_squares=param.new_empty(chunks.work_groups, 2),
+        ratio=ratio,
+        chunks=chunks.work_groups,
+        factors=factors,
     )
-    tiles.launch(moments, arguments)
-    tiles.launch(trust_ratio, arguments, work_groups=1)
-    tiles.launch(apply, arguments)
+    chunks.launch(moments, arguments)
+    trust_ratio.launch(arguments, 1, chunks.items)
+    chunks.launch(apply, arguments)
     return ratio

@@ -1,21 +1,23 @@
 """Fused Lion."""
 
-import struct
 from collections.abc import Sequence
 
 from torch import Tensor
 
+from ds_xpu.csrc.kernels.lion import Arguments, Row
+from ds_xpu.csrc.kernels.lion_update import LionFactors
 from ds_xpu.ops.checks import FLOAT_NAMES
 from ds_xpu.ops.dispatch import run
-from ds_xpu.ops.factors import LionFactors, blend_weights
+from ds_xpu.ops.factors import lion_factors
 from ds_xpu.ops.fallback import optimizers as fallback
-from ds_xpu.ops.tensor_lists import TensorLists
-from ds_xpu.ops.tiles import plan_tiles
+from ds_xpu.ops.library import define, is_traced, off_dispatcher
+from ds_xpu.ops.rows import GRAD, PARAM, Column, Lists, Rows, update_rows
 from ds_xpu.runtime import kernels
 
-_FACTORS = struct.Struct("6f")
+_COLUMNS = (PARAM, GRAD, Column("exp_avg"))
 
 
+@off_dispatcher
 def lion_step(
     params: Sequence[Tensor],
     grads: Sequence[Tensor],
@@ -26,14 +28,35 @@ def lion_step(
     weight_decay: float = 0.0,
 ) -> None:
     """Updates parameters and moments in place, in one launch."""
-    tensors = TensorLists(params=params, grads=grads, exp_avgs=exp_avgs)
-    factors = LionFactors(*blend_weights(betas), lr, lr * weight_decay)
-    if params:
-        run(_launch, fallback.lion, tensors, factors)
-        tensors.mark_written()
+    call = _OP if params and is_traced(params[0]) else _lion_step
+    call(params, grads, exp_avgs, lr, betas, weight_decay)
 
 
-def _launch(tensors: TensorLists, factors: LionFactors) -> None:
-    kernel = kernels.load(tensors.device, "lion", f"lion_{FLOAT_NAMES[tensors.dtype]}")
-    tiles = plan_tiles(tensors.params[0], tensors.sizes, tensors.addresses)
-    tiles.launch(kernel, _FACTORS.pack(*factors))
+def _lion_step(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    exp_avgs: Sequence[Tensor],
+    lr: float,
+    betas: Sequence[float],
+    weight_decay: float,
+) -> None:
+    factors = lion_factors(lr, betas, weight_decay)
+
+    def update(rows: Rows, lists: Lists) -> None:
+        run(lambda: _launch(rows, factors), lambda: fallback.lion(lists, factors))
+
+    update_rows(_COLUMNS, (params, grads, exp_avgs), update)
+
+
+_OP = define(
+    "lion_step(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] exp_avgs, float lr, "
+    "float[] betas, float weight_decay) -> ()",
+    _lion_step,
+    fake=lambda *_: None,
+)
+
+
+def _launch(rows: Rows, factors: LionFactors) -> None:
+    kernel = kernels.load(rows.device, "lion", f"lion_{FLOAT_NAMES[rows.dtype]}")
+    for chunks in rows.chunks(Row, packs_per_item=1):
+        chunks.launch(kernel, Arguments(table=chunks.table, lone=chunks.lone, factors=factors))

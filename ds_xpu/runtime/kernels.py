@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from ds_xpu.runtime.declarations import layout_of
 from ds_xpu.runtime.errors import KernelError, KernelUnavailable
 from ds_xpu.runtime.programs import Program
 from ds_xpu.runtime.queues import OPENERS, Geometry, Queue
@@ -24,9 +25,13 @@ class Kernel(NamedTuple):
     name: str
     queue: Queue
     handle: Any
+    arguments_type: type
 
-    def launch(self, arguments: bytes, work_groups: int, items: int) -> None:
-        self.queue.launch(self.handle, arguments, work_groups, items)
+    def launch(self, arguments: Any, work_groups: int, items: int) -> None:
+        if type(arguments) is not self.arguments_type:
+            raise TypeError(f"{self.name} takes {self.arguments_type}, not {type(arguments)}")
+        packed = layout_of(self.arguments_type).pack(arguments)
+        self.queue.launch(self.handle, packed, work_groups, items)
         _launches[self.name] += 1
 
 
@@ -44,7 +49,8 @@ def load(device: torch.device, stem: str, name: str) -> Kernel:
 
     def load_it() -> Kernel:
         queue = _queue(device)
-        return Kernel(name, queue, queue.load(Program(stem, queue.geometry.solo), name))
+        program = Program(stem, queue.geometry.cpu_layout)
+        return Kernel(name, queue, queue.load(program, name), program.arguments_type)
 
     return _once((device, name), load_it)
 

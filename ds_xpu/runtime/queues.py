@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ds_xpu.csrc.kernels.team import MAX_ITEMS
 from ds_xpu.runtime import spirv
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.install import find_runtime
@@ -15,14 +16,14 @@ from ds_xpu.runtime.programs import Program, build
 
 
 class Geometry(NamedTuple):
-    solo: bool  # one item in a work-group, for CPUs: see kernel.hpp
+    cpu_layout: bool  # one item in a work-group: see kernel.hpp
     compute_units: int
     max_items: int
 
     @property
     def items(self) -> int:
         """Work-items in a work-group."""
-        return 1 if self.solo else min(self.max_items, 256)
+        return 1 if self.cpu_layout else min(self.max_items, MAX_ITEMS)
 
 
 class Queue(Protocol):

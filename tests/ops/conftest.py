@@ -5,7 +5,7 @@ import pytest
 
 from ds_xpu.runtime import kernels
 from ds_xpu.runtime.errors import KernelUnavailable
-from tests.rigs.ops import PoisonedOutputs, launching
+from tests.rigs.ops import launching, poison_outputs
 
 
 @pytest.fixture
@@ -19,11 +19,11 @@ def without_kernels(monkeypatch):
 
 
 @pytest.fixture(params=["kernel", "fallback"])
-def running(request):
+def running(request, monkeypatch):
     """Runs a test twice. `with running(prefix)` proves, the first time, that the kernel ran."""
     if request.param == "fallback":
         request.getfixturevalue("without_kernels")
         yield nullcontext
     else:
-        with PoisonedOutputs():
-            yield launching
+        poison_outputs(monkeypatch)
+        yield launching

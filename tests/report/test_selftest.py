@@ -21,7 +21,7 @@ def test_selftest_runs_every_gpu_kernel_and_an_all_reduce(monkeypatch, run_json)
     assert status == 0, checks[document["first_failure"]]
     assert [check for check in checks.values() if check["status"] == "warn"] == []
 
-    kernels = sum(len(spirv.entry_points(build(each))) for each in PROGRAMS if not each.solo)
+    kernels = sum(len(spirv.entry_points(build(each))) for each in PROGRAMS if not each.cpu_layout)
     assert checks["selftest.kernels"]["summary"] == f"{kernels} kernels gave the known answers."
     assert document["kernels"][0]["case"] == "copy"
     assert {row["result"] for row in document["kernels"]} == {"ok"}

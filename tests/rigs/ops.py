@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import torch
 from hypothesis import HealthCheck, settings
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ds_xpu.runtime.kernels import launch_counts
 
@@ -53,14 +52,15 @@ class Guarded:
         return all((margin == self.SENTINEL).all() for margin in self._margins)
 
 
-class PoisonedOutputs(TorchDispatchMode):
+def poison_outputs(monkeypatch):
     """Fills what an op allocates with a pattern, so that unwritten bytes cannot be right."""
+    new_empty = torch.Tensor.new_empty
 
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if function is torch.ops.aten.new_empty.default:
-            result.fill_(float("nan") if result.is_floating_point() else 0x55)
-        return result
+    def poisoned(*args, **kwargs):
+        result = new_empty(*args, **kwargs)
+        return result.fill_(float("nan") if result.is_floating_point() else 0x55)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
 def assert_rounded(actual, exact, scale=1.0):

@@ -27,7 +27,9 @@ def build(output):
     signal.pause()
 fetch("entry", [], build)
 """
-BUILD_LION = "from ds_xpu.runtime.programs import *; print(len(build(Program('lion', solo=True))))"
+BUILD_LION = (
+    "from ds_xpu.runtime.programs import *; print(len(build(Program('lion', cpu_layout=True))))"
+)
 RUN_LION = """
 import torch
 from ds_xpu.ops import lion_step

@@ -8,7 +8,7 @@ import pytest
 from ds_xpu.runtime import spirv
 from ds_xpu.runtime.compilers import find_compiler
 from ds_xpu.runtime.errors import KernelError
-from ds_xpu.runtime.programs import KERNELS, PROGRAMS, Program, build
+from ds_xpu.runtime.programs import PROGRAMS, Program, build
 from tests.rigs.tools import require_program
 
 CAPABILITY, FUNCTION, PARAMETER = 17, 54, 55
@@ -17,6 +17,7 @@ MAX, ARC = "pvc", "acm-g10"
 
 BAD_KERNELS = """
 #include "pack.hpp"
+using Arguments = uint64_t;
 DS_XPU_INLINE void in_double(uint64_t at) {
   global<float>(at)[0] = sycl::sqrt(global<float>(at)[1] + 0.1);
 }
@@ -26,12 +27,12 @@ DS_XPU_INLINE void on_the_stack(uint64_t at) {
   for (int i = 0; i < 2048; ++i) table[data[i] & 2047] = i;
   data[item_index()] = table[data[item_index()] & 2047];
 }
-DS_XPU_KERNEL(doubles, uint64_t, in_double)
-DS_XPU_KERNEL(scratch, uint64_t, on_the_stack)
+DS_XPU_KERNEL(doubles, in_double)
+DS_XPU_KERNEL(scratch, on_the_stack)
 """
 
 gpu_programs = pytest.mark.parametrize(
-    "program", [program for program in PROGRAMS if not program.solo], ids=lambda p: p.stem
+    "program", [program for program in PROGRAMS if not program.cpu_layout], ids=lambda p: p.stem
 )
 
 
@@ -76,8 +77,9 @@ def test_a_kernel_picked_out_as_at_run_time_builds_alone(program, tmp_path):
 
 def test_the_checks_catch_bad_kernels(tmp_path):
     (tmp_path / "bad.cpp").write_text(BAD_KERNELS)
-    flags = [*Program("bad", solo=False).flags, f"-I{KERNELS}"]
-    find_compiler().compile(tmp_path / "bad.cpp", flags, tmp_path / "bad.spv")
+    lion = Program("lion", cpu_layout=False)
+    lion.write_files(tmp_path)  # for its headers
+    find_compiler().compile(tmp_path / "bad.cpp", lion.flags, tmp_path / "bad.spv")
     module = (tmp_path / "bad.spv").read_bytes()
     assert has_doubles(module)
     assert uses_scratch(compile_for(MAX, spirv.only_kernel(module, "scratch"), tmp_path)[1])
@@ -96,4 +98,4 @@ def test_every_kernel_takes_its_one_argument(program):
 
 def test_an_unknown_kernel_is_named():
     with pytest.raises(KernelError, match="no kernel named adam_fp8"):
-        spirv.only_kernel(build(Program("adam", solo=True)), "adam_fp8")
+        spirv.only_kernel(build(Program("adam", cpu_layout=True)), "adam_fp8")

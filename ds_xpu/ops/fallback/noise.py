@@ -5,14 +5,16 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ds_xpu.csrc.kernels.noise import FIRST_MULTIPLIER, GOLDEN_RATIO, SECOND_MULTIPLIER
+
 Word = TypeVar("Word", int, Tensor)
 _WORD = 0xFFFFFFFF
 
 
 def _scramble(x: Word) -> Word:
     x = x & _WORD
-    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _WORD
-    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _WORD
+    x = ((x ^ (x >> 16)) * FIRST_MULTIPLIER) & _WORD
+    x = ((x ^ (x >> 13)) * SECOND_MULTIPLIER) & _WORD
     return x ^ (x >> 16)
 
 
@@ -21,7 +23,7 @@ def draws(seed: int, step: int, start: int, like: Tensor) -> tuple[Tensor, Tenso
     element = torch.arange(start, start + like.numel(), device=like.device)
     key = _scramble(_scramble(_scramble(seed) + (seed >> 32)) + step)
     hashed = _scramble(element ^ _scramble(key + (element >> 32)))
-    return hashed >> 16, hashed & 0xFFFF, (hashed * 0x9E3779B1 & _WORD) >> 16
+    return hashed >> 16, hashed & 0xFFFF, (hashed * GOLDEN_RATIO & _WORD) >> 16
 
 
 def round_to_bf16(values: Tensor, noise: Tensor) -> Tensor:

@@ -1,54 +1,78 @@
 """Adam, Lion and Lamb in torch ops."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ds_xpu.ops.factors import AdamFactors, LambFactors, LionFactors
+from ds_xpu.csrc.kernels.adam_update import AdamFactors
+from ds_xpu.csrc.kernels.lamb import LambFactors
+from ds_xpu.csrc.kernels.lion_update import LionFactors
 from ds_xpu.ops.fallback import noise
-from ds_xpu.ops.tensor_lists import TensorLists
+from ds_xpu.ops.rows import Lists
 
 # A ZeRO partition can fill most of a device, so temporaries are kept to this many elements.
-_CHUNK = 2**22
+CHUNK = 2**22
 
 
 def _chunks(tensors: Sequence[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
     flat = [tensor.as_strided([tensor.numel()], [1]) for tensor in tensors]
-    for start in range(0, len(flat[0]), _CHUNK):
-        yield start, [tensor[start : start + _CHUNK] for tensor in flat]
+    for start in range(0, len(flat[0]), CHUNK):
+        yield start, [tensor[start : start + CHUNK] for tensor in flat]
 
 
-def adam(tensors: TensorLists, a: AdamFactors, seeds: list[int] | None) -> None:
-    for index, row in enumerate(zip(*tensors.lists, strict=True)):
-        for start, (param, grad, exp_avg, exp_avg_sq) in _chunks(row):
-            p = param.float()
-            g = grad.float() + a.l2_decay * p
-            m = a.beta1 * exp_avg.float() + a.one_minus_beta1 * g
-            v = a.beta2 * exp_avg_sq.float() + a.one_minus_beta2 * g * g
-            p = p - (
-                a.step_size * m / (v.sqrt() * a.inverse_root_c2 + a.eps) + a.lr_times_decay * p
-            )
-            if seeds:
-                draws = noise.draws(seeds[index], a.step, start, p)
-                p, m, v = map(noise.round_to_bf16, (p, m, v), draws)
-            param.copy_(p)
-            exp_avg.copy_(m)
-            exp_avg_sq.copy_(v)
+def _finite(values: Tensor) -> Tensor:
+    largest = torch.finfo(torch.float32).max
+    return values.clamp(-largest, largest)
 
 
-def lion(tensors: TensorLists, a: LionFactors) -> None:
-    for row in zip(*tensors.lists, strict=True):
-        for _, (param, grad, exp_avg) in _chunks(row):
-            p, g, m = param.float(), grad.float(), exp_avg.float()
-            direction = (a.beta1 * m + a.one_minus_beta1 * g).sign()
-            param.copy_(p - (a.lr * direction + a.lr_times_decay * p))
-            exp_avg.copy_(a.beta2 * m + a.one_minus_beta2 * g)
+def adam_update(a: AdamFactors, p: Tensor, g: Tensor, m: Tensor, v: Tensor) -> list[Tensor]:
+    """The new weights and moments, from old ones in fp32."""
+    decaying = _finite(p)
+    g = g + a.l2_decay * decaying
+    m = a.beta1 * m + a.one_minus_beta1 * g
+    v = a.beta2 * v + a.one_minus_beta2 * g * g
+    change = a.step_size * m / (v.sqrt() * a.inverse_root_c2 + a.eps) + a.lr_times_decay * decaying
+    return [p - change, m, v]
+
+
+def lion_update(a: LionFactors, p: Tensor, g: Tensor, m: Tensor) -> list[Tensor]:
+    direction = (a.beta1 * m + a.one_minus_beta1 * g).sign()
+    change = a.lr * direction + a.lr_times_decay * _finite(p)
+    return [p - change, a.beta2 * m + a.one_minus_beta2 * g]
+
+
+def update_chunk(
+    update: Callable[..., list[Tensor]],
+    chunk: Sequence[Tensor],
+    draws: Sequence[Tensor] | None = None,
+) -> None:
+    """`chunk` is weights, gradients and moments. With `draws`, results round stochastically."""
+    param, _, *moments = chunk
+    results = update(*(tensor.float() for tensor in chunk))
+    if draws is not None:
+        results = list(map(noise.round_to_bf16, results, draws))
+    for tensor, result in zip([param, *moments], results, strict=True):
+        tensor.copy_(result)
+
+
+def adam(lists: Lists, a: AdamFactors, seeds: list[int] | None) -> None:
+    for index, row in enumerate(zip(*lists, strict=True)):
+        for start, chunk in _chunks(row):
+            draws = noise.draws(seeds[index], a.step, start, chunk[0]) if seeds else None
+            update_chunk(partial(adam_update, a), chunk, draws)
+
+
+def lion(lists: Lists, a: LionFactors) -> None:
+    for row in zip(*lists, strict=True):
+        for _, chunk in _chunks(row):
+            update_chunk(partial(lion_update, a), chunk)
 
 
 def lamb(tensors: list[Tensor], param_copy: Tensor | None, a: LambFactors) -> Tensor:
     def update(p: Tensor, m: Tensor, v: Tensor) -> Tensor:
-        return m / ((v + a.eps_inside).sqrt() + a.eps_outside) + a.decay * p
+        return m / ((v + a.eps_inside).sqrt() + a.eps_outside) + a.decay * _finite(p)
 
     param_squares, update_squares = tensors[0].new_zeros(2, 1)
     for _, (p, grad, m, v) in _chunks(tensors):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ds_xpu.csrc.kernels.groups import SMALLEST_SCALE, TOO_LARGE_TO_DOUBLE
 from ds_xpu.ops.groups import Groups
 
 
@@ -10,13 +11,13 @@ def quantize(x: Tensor, groups: Groups, order: tuple[int, int, int]) -> tuple[Te
     values = x.view(*order, -1).permute(2, 1, 0, 3).reshape(groups.number, -1).float()
     low, high = values.aminmax(dim=1, keepdim=True)
     if groups.symmetric:
-        constant = (low == high) & (low > 0) & (low < 2.0**127)
+        constant = (low == high) & (low > 0) & (low < TOO_LARGE_TO_DOUBLE)
         reach = torch.where(constant, 2 * high, torch.maximum(-low, high))
         offset = torch.zeros_like(reach)
     else:
         reach, offset = high / 2 - low / 2, high / 2 + low / 2
     levels = 2 ** (groups.bits - 1)
-    scale = torch.where(reach == 0, 1.0, (reach / levels).clamp(min=2.0**-126))
+    scale = torch.where(reach == 0, 1.0, (reach / levels).clamp(min=SMALLEST_SCALE))
     scaled = (values - offset) * scale.reciprocal()
     codes = scaled.round_().clamp_(-levels, levels - 1).to(torch.int8).view(-1)
     if groups.bits == 4:

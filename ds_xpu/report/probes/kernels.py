@@ -32,7 +32,7 @@ def run(device_name: str) -> Iterator[Facts]:
         yield {"rows": rows}
 
     yield {"step": "counting the kernels"}
-    programs = [program for program in PROGRAMS if program.solo == (device.type == "cpu")]
+    programs = [program for program in PROGRAMS if program.cpu_layout == (device.type == "cpu")]
     names = {name for program in programs for name in spirv.entry_points(build(program))}
     launched = set(kernels.launch_counts())
     yield {"launched": sorted(launched), "not_launched": sorted(names - launched)}

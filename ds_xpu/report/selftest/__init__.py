@@ -53,7 +53,9 @@ def check_kernels(outcome: Outcome) -> Check:
 
 def _test_kernels(timeout: float) -> tuple[list[Check], Outcome]:
     on_host = host_devices() > 0
-    built = build_kernels((program for program in PROGRAMS if program.solo == on_host), timeout)
+    built = build_kernels(
+        (program for program in PROGRAMS if program.cpu_layout == on_host), timeout
+    )
     if built.first_failure:
         skipped = Check("selftest.kernels", "skip", "Waits on build.kernels.")
         return [*built.checks, skipped], Outcome({})

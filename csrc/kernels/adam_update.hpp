@@ -1,0 +1,46 @@
+// Adam's arithmetic, and its pass over a chunk whose moments are stored like the weights.
+#pragma once
+
+#include "adam_update.declared.hpp"
+#include "storage.hpp"
+
+template <int N>
+struct AdamValues {
+  Floats<N> param, exp_avg, exp_avg_sq;
+};
+
+template <int N>
+DS_XPU_INLINE AdamValues<N> adam_update(const AdamFactors& f, AdamValues<N> old, Floats<N> g) {
+  const auto decaying = finite(old.param);
+  g += f.l2_decay * decaying;
+  const auto m = f.beta1 * old.exp_avg + f.one_minus_beta1 * g;
+  const auto v = f.beta2 * old.exp_avg_sq + f.one_minus_beta2 * g * g;
+  const auto change =
+      f.step_size * m / (sycl::sqrt(v) * f.inverse_root_c2 + f.eps) + f.lr_times_decay * decaying;
+  return {old.param - change, m, v};
+}
+
+// `row` has the addresses of param, exp_avg and exp_avg_sq, and the seed.
+template <class Storage, class Row, class Outside>
+DS_XPU_INLINE void adam_pass(const AdamFactors& f, const Row& row, Chunk chunk, Outside outside) {
+  using T = typename Storage::Type;
+  T* param = chunk.in<T>(row.param);
+  T* exp_avg = chunk.in<T>(row.exp_avg);
+  T* exp_avg_sq = chunk.in<T>(row.exp_avg_sq);
+  const uint32_t key = noise_key(row.seed, f.step, chunk.start);
+
+  const auto visit = [&](auto access, int at) {
+    constexpr int N = decltype(access)::kSize;
+    const AdamValues<N> old{widen(access.read(param + at)), widen(access.read(exp_avg + at)),
+                            widen(access.read(exp_avg_sq + at))};
+    const auto updated = adam_update(f, old, outside.gradient(access, at));
+
+    const Noise<N> noise(key, uint32_t(chunk.start) + at);
+    const auto weights = Storage::round(updated.param, noise.first());
+    access.write(param + at, weights);
+    access.write(exp_avg + at, Storage::round(updated.exp_avg, noise.second()));
+    access.write(exp_avg_sq + at, Storage::round(updated.exp_avg_sq, noise.third()));
+    outside.publish(at, weights);
+  };
+  chunk.for_each<Storage::kWidth>(visit, param, exp_avg, exp_avg_sq, outside.column());
+}

@@ -1,0 +1,15 @@
+"""The argument of quantized_reduction.cpp."""
+
+from typing import NamedTuple
+
+from ds_xpu.csrc.fields import Address, Int32, Int64
+from ds_xpu.csrc.kernels.groups import Encoded
+
+
+class Arguments(NamedTuple):
+    out: Encoded
+    codes: Address
+    params: Address
+    in_group_size: Int64
+    pieces: Int32
+    in_groups_per_piece: Int32

@@ -1,0 +1,51 @@
+// How an optimizer's tensors are read and written, apart from any optimizer's arithmetic.
+#pragma once
+
+#include "noise.hpp"
+#include "table.hpp"
+
+// Values kept as T and rounded to nearest.
+template <class T>
+struct Nearest {
+  using Type = T;
+  static constexpr int kWidth = kPack<T>;
+
+  template <int N>
+  DS_XPU_INLINE static sycl::vec<T, N> round(Floats<N> values, Bits<N> /*noise*/) {
+    return narrow<T>(values);
+  }
+};
+
+// Values kept as bf16 and rounded up or down at random, which is right on average.
+struct Stochastic {
+  using Type = Bf16;
+  // Eight elements and their noise are more than Arc's registers hold.
+  static constexpr int kWidth = kCpuLayout ? kPack<Bf16> : 4;
+
+  template <int N>
+  DS_XPU_INLINE static sycl::vec<Bf16, N> round(Floats<N> values, Bits<N> noise) {
+    return to_bf16(values, noise);
+  }
+};
+
+// What an update takes from outside and gives back: here, one gradient tensor and nothing.
+// partition.hpp has the other kind.
+template <class Grad>
+struct LoneGradient {
+  const Grad* grad;
+
+  DS_XPU_INLINE const Grad* column() const { return grad; }
+  template <class Access>
+  DS_XPU_INLINE auto gradient(Access access, int at) const {
+    return widen(access.read(grad + at));
+  }
+  template <class Stored>
+  DS_XPU_INLINE void publish(int /*at*/, Stored /*weights*/) const {}
+};
+
+// Weight decay takes this of a weight, so that an infinite one, as in a mask, does not become NaN.
+template <int N>
+DS_XPU_INLINE Floats<N> finite(Floats<N> values) {
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  return sycl::fmin(sycl::fmax(values, -kLargest), kLargest);
+}
