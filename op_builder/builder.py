@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import subprocess
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -18,7 +19,7 @@ class OpUnavailable(NotImplementedError, ValueError):
     """DeepSpeed's own XPU builders raise ValueError, and DeepSpeed forgives no other kind."""
 
 
-class Builder:
+class Builder(ABC):
     op: Op
     NAME: str
 
@@ -31,6 +32,13 @@ class Builder:
     def is_compatible(self, verbose: bool = False) -> bool:
         """init_distributed asks every builder, so this starts no runtime and builds nothing."""
         return True
+
+    @abstractmethod
+    def load(self, verbose: bool = False) -> Any: ...
+
+    def jit_load(self, verbose: bool = False) -> Any:
+        """Scripts call this to build an op ahead of a job. No op here is ever prebuilt."""
+        return self.load(verbose)
 
 
 class OwnBuilder(Builder):

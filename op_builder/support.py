@@ -36,11 +36,9 @@ def unavailable(builder: str, name: str, instead: str) -> Op:
     return Op(builder, name, "unavailable", None, instead)
 
 
-_NO_INJECTION = 'leave "replace_with_kernel_inject" off, so that the model runs on torch\'s ops'
-_NO_FASTGEN = "use deepspeed.init_inference without kernel injection, or vLLM's XPU backend"
-_NO_LAYER = "use torch.nn.TransformerEncoderLayer or the model's own layers"
+_LAYERS = "matrix products, norms and attention"
+_NO_FASTGEN = "use deepspeed.init_inference, or vLLM's XPU backend"
 _TORCH_COLLECTIVES = "nothing to change: DeepSpeed uses torch.distributed's collectives"
-_USE_SDPA = "use torch.nn.functional.scaled_dot_product_attention"
 
 _ALL = [
     _kernel("FusedAdamBuilder", "fused_adam"),
@@ -48,6 +46,11 @@ _ALL = [
     _kernel("FusedLionBuilder", "fused_lion"),
     _kernel("QuantizerBuilder", "quantizer"),
     _on_torch("RandomLTDBuilder", "random_ltd", "gather and scatter"),
+    _on_torch("InferenceBuilder", "transformer_inference", _LAYERS),
+    _on_torch("TransformerBuilder", "transformer", _LAYERS),
+    _on_torch("StochasticTransformerBuilder", "stochastic_transformer", _LAYERS),
+    _on_torch("SpatialInferenceBuilder", "spatial_inference", "addition"),
+    _on_torch("EvoformerAttnBuilder", "evoformer_attn", "attention, a block of scores at a time"),
     _on_torch("FlashAttentionBuilder", "flash_attn", "scaled_dot_product_attention", "deepspeed"),
     _host("CPUAdamBuilder", "cpu_adam"),
     _host("CPUAdagradBuilder", "cpu_adagrad"),
@@ -62,21 +65,14 @@ _ALL = [
     unavailable("CustomCollectiveBuilder", "custom_collective", _TORCH_COLLECTIVES),
     unavailable("DeepCompileBuilder", "dc", 'turn "deepcompile" off and call engine.compile()'),
     unavailable(
-        "EvoformerAttnBuilder", "evoformer_attn", f"{_USE_SDPA} with the biases as attn_mask"
-    ),
-    unavailable(
         "FPQuantizerBuilder", "fp_quantizer", 'use bf16 weights, or "zero_quantized_weights"'
     ),
     unavailable("FusedGLUBuilder", "fused_glu", "use torch.nn.functional.silu(gate) * up"),
     unavailable("GDSBuilder", "gds", 'set "use_gds" to false, so that NVMe goes through async_io'),
-    unavailable("InferenceBuilder", "transformer_inference", _NO_INJECTION),
-    unavailable("SpatialInferenceBuilder", "spatial_inference", _NO_INJECTION),
     unavailable("InferenceCoreBuilder", "inference_core_ops", _NO_FASTGEN),
     unavailable("InferenceCutlassBuilder", "cutlass_ops", _NO_FASTGEN),
     unavailable("RaggedOpsBuilder", "ragged_device_ops", _NO_FASTGEN),
     unavailable("RaggedUtilsBuilder", "ragged_ops", _NO_FASTGEN),
-    unavailable("TransformerBuilder", "transformer", _NO_LAYER),
-    unavailable("StochasticTransformerBuilder", "stochastic_transformer", _NO_LAYER),
 ]
 
 OPS = {op.builder: op for op in _ALL}

@@ -19,7 +19,7 @@ def test_every_builder_of_the_installed_deepspeed_is_listed_under_its_name():
     assert {name: builder_class(name).NAME for name in OPS} == upstream
 
 
-@pytest.mark.parametrize("name", ["TransformerBuilder", "CCLCommBuilder", "NextYearsBuilder"])
+@pytest.mark.parametrize("name", ["FusedGLUBuilder", "CCLCommBuilder", "NextYearsBuilder"])
 def test_an_op_that_we_lack_says_what_to_use(name):
     builder = builder_class(name)()
     assert isinstance(builder, builder_class("NotImplementedBuilder"))

@@ -19,11 +19,6 @@ def initialize(config, model=None, **variables):
         deepspeed.initialize(model=model or torch.nn.Linear(8, 8), config=config)
 
 
-def transformer_kernels():
-    config = deepspeed.DeepSpeedTransformerConfig(1, 16, 64, 1, 0.0, 0.0, 1, 0.02)
-    initialize(shipped_config("zero2"), deepspeed.DeepSpeedTransformerLayer(config))
-
-
 def fp8_weights():
     layer = OptimizedLinear(512, 512, quantization_config=QuantizationConfig())
     initialize(shipped_config("zero2"), layer)
@@ -52,7 +47,6 @@ ATTEMPTS = {
     "no libaio": lambda: initialize(nvme, CFLAGS="-nostdinc"),
     "no compiler": lambda: initialize(shipped_config("zero2_offload"), CXX="absent-g++"),
     "GPUDirect Storage": lambda: initialize(nvme | {"aio": {"use_gds": True}}),
-    "transformer kernels": transformer_kernels,
     "FP8 weights": fp8_weights,
 }
 
