@@ -1,0 +1,74 @@
+"""Which of Transformers' layers can be injected, and how each is called."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from packaging.version import Version
+from torch import nn
+
+_CALLS_CHANGED = (4, 52)  # up to here DeepSpeed's layers fit as they are
+_CALLS_SETTLED = (4, 56)  # from here they are called as `adapter` expects
+
+
+class Family(NamedTuple):
+    activation: str | None  # the path to it in the original layer; None where DeepSpeed's is right
+    assumes: Mapping[str, Any]  # settings that DeepSpeed takes for granted without looking
+    returns_tuple: bool = True
+    last_major: int = 4  # of Transformers
+
+
+_BERT = Family(
+    "intermediate.intermediate_act_fn", {"is_decoder": False, "position_embedding_type": "absolute"}
+)
+FAMILIES = {
+    "BertLayer": _BERT,
+    "RobertaLayer": _BERT,
+    "GPT2Block": Family(
+        "mlp.act",
+        {
+            "add_cross_attention": False,
+            "scale_attn_weights": True,
+            "scale_attn_by_inverse_layer_idx": False,
+        },
+    ),
+    "GPTNeoBlock": Family("mlp.act", {}, last_major=5),
+    "LlamaDecoderLayer": Family(
+        None,
+        {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu", "rope_scaling": None},
+        returns_tuple=False,
+    ),
+    "OPTDecoderLayer": Family(
+        "activation_fn",
+        {"do_layer_norm_before": True, "enable_bias": True, "layer_norm_elementwise_affine": True},
+    ),
+}
+
+
+def has_outgrown_deepspeed(layer: nn.Module) -> bool:
+    """Whether this is a layer of Transformers, in a release that calls it in a new way."""
+    is_theirs = type(layer).__module__.startswith("transformers.models.")
+    return is_theirs and _transformers().release >= _CALLS_CHANGED
+
+
+def obstacle(layer: nn.Module, config: Any, ranks: int) -> str | None:
+    """Why even an adapter cannot make an injected layer do what this outgrown one does."""
+    name, version = type(layer).__name__, _transformers()
+    family = FAMILIES.get(name)
+    if not family or version.release < _CALLS_SETTLED or version.major > family.last_major:
+        return f"DeepSpeed's layer does not fit the {name} of Transformers {version}"
+    for setting, assumed in family.assumes.items():
+        if (value := getattr(config, setting, assumed)) != assumed:
+            return f"DeepSpeed's layer cannot follow {setting}={value!r}"
+    if config is None:
+        return "the model has no `config` to check DeepSpeed's layer against"
+    heads = config.num_attention_heads
+    if getattr(config, "head_dim", None) not in (None, config.hidden_size // heads):
+        return f"DeepSpeed's layer cannot follow head_dim={config.head_dim}"
+    if ranks > 1 and getattr(config, "num_key_value_heads", heads) != heads:
+        return "DeepSpeed's layer cannot split grouped-query attention among ranks"
+    return None
+
+
+def _transformers() -> Version:
+    return Version(import_module("transformers").__version__)
