@@ -56,9 +56,9 @@ def mlp_gemm(
     from deepspeed.utils.types import ActivationFuncType
 
     if activation is None:
-        known = {ActivationFuncType.GELU: _gelu, ActivationFuncType.ReLU: F.relu}
-        if (activation := known.get(activation_type)) is None:
+        if activation_type not in (ActivationFuncType.GELU, ActivationFuncType.ReLU):
             raise ValueError(f"mlp_gemm takes GELU or ReLU, not {activation_type!r}")
+        activation = _gelu if activation_type == ActivationFuncType.GELU else F.relu
     # A parallel layer feeds its MLP the layer's own input, and not attention's output.
     if after_attention:
         residual = residual + (x if x_bias is None else x + x_bias)

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import deepspeed
-import torch
 from deepspeed.runtime.rollout import RolloutConfig, RolloutRequest, SamplingConfig, build_rollout
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
 
