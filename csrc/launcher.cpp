@@ -5,9 +5,14 @@
 #include <cstdint>
 #include <fstream>
 #include <mutex>
+#include <sstream>
 #include <sycl/kernel_bundle.hpp>
 #include <sycl/properties/queue_properties.hpp>
 #include <sycl/queue.hpp>
+// Earlier releases declare these in the headers above.
+#if __has_include(<sycl/ext/intel/info/device.hpp>)
+#include <sycl/ext/intel/info/device.hpp>
+#endif
 
 namespace syclx = sycl::ext::oneapi::experimental;
 
@@ -39,21 +44,31 @@ const char* open_host_queue(sycl::queue** queue) {
   });
 }
 
-const char* describe_device(sycl::queue* queue, int64_t* compute_units, int64_t* max_items) {
+// `gpu` gets the model and its driver, and is left alone for any other device.
+const char* describe_device(sycl::queue* queue, int64_t* compute_units, int64_t* max_items,
+                            const char** gpu) {
   return guarded([&] {
     const auto device = queue->get_device();
     *compute_units = device.get_info<sycl::info::device::max_compute_units>();
     *max_items = device.get_info<sycl::info::device::max_work_group_size>();
+    if (!device.is_gpu()) return;
+    std::ostringstream text;
+    text << device.get_info<sycl::info::device::name>();
+    // Several models share a name.
+    if (device.has(sycl::aspect::ext_intel_device_id))
+      text << ", id " << std::hex << device.get_info<sycl::ext::intel::info::device::device_id>();
+    text << ", driver " << device.get_info<sycl::info::device::driver_version>();
+    thread_local std::string description;
+    *gpu = (description = text.str()).c_str();
   });
 }
 
-const char* load_kernel(sycl::queue* queue, const std::byte* spirv, int64_t size, const char* name,
-                        sycl::kernel** kernel) {
+const char* load_kernel(sycl::queue* queue, const std::byte* spirv, int64_t size, const char* flags,
+                        const char* name, sycl::kernel** kernel) {
   return guarded([&] {
     const auto device = queue->get_device();
     std::vector<std::string> options;
-    // Without this, Arc wraps offsets at 4 GB and reports nothing. The CPU device refuses it.
-    if (device.is_gpu()) options.push_back("-cl-intel-greater-than-4GB-buffer-required");
+    if (*flags) options.push_back(flags);
     auto source = syclx::create_kernel_bundle_from_source(
         queue->get_context(), syclx::source_language::spirv, std::vector(spirv, spirv + size));
     auto built = syclx::build(source, {device}, syclx::properties{syclx::build_options(options)});

@@ -17,9 +17,10 @@ def build_kernels(programs: Iterable[Program], timeout: float) -> Report:
     if outcome.problem:
         advice = fix("Check the runtime and the compilers:", "ds_xpu_report")
         check = Check("build.kernels", "fail", outcome.problem, advice)
-    elif not outcome.facts["stored"]:
+    elif refusal := outcome.facts["refusal"]:
         advice = fix("Choose a folder that the jobs see too:", 'export DS_XPU_CACHE="$PWD/kernels"')
-        check = Check("build.kernels", "fail", f"The cache {folder} cannot be written.", advice)
+        summary = f"The cache {folder} cannot be written: {refusal}."
+        check = Check("build.kernels", "fail", summary, advice)
     else:
         kernels = count(sum(program["kernels"] for program in built), "kernel")
         check = Check("build.kernels", "ok", f"{kernels} in {folder}")

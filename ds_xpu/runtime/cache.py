@@ -1,7 +1,9 @@
 """Built files, kept under the hash of what they were built from.
 
-An entry ends with the SHA-256 of its content, so a damaged one is rebuilt, and appears by rename,
-so readers need no lock. The lock only stops ranks from building the same thing side by side.
+An entry is its content, a hash that names the tool that made it, and a hash of both, so a damaged
+one is rebuilt. It appears by rename, so readers need no lock: the lock only stops ranks from
+building the same thing side by side. Callers get bytes and never a path, since a file could be
+swapped or deleted after it was checked.
 """
 
 import hashlib
@@ -9,85 +11,149 @@ import os
 import tempfile
 import uuid
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from filelock import FileLock
 
 from ds_xpu import settings
 from ds_xpu.runtime.errors import KernelError
+from ds_xpu.runtime.trust import distrust
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _LOCK_PATIENCE_SECONDS = 180
 
-
-class Entry(NamedTuple):
-    path: Path
-    content: bytes
+_unstored: dict[Path, bytes] = {}
+_refusals: dict[Path, str] = {}
 
 
-def fetch(name: str, inputs: Iterable[str], build: Callable[[Path], None]) -> Entry:
-    """The entry for `inputs`. If there is none, `build` writes it to the path that it is given."""
-    key = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:24]
-    path = settings.cache_dir() / f"{key}-{name}"
-    if entry := _read(path):
-        return entry
+def fetch(
+    name: str, inputs: Iterable[str], build: Callable[[Path], None], maker: str | None = None
+) -> bytes:
+    """The entry for `inputs`. If there is none, `build` writes it to the path that it is given.
+
+    `maker` names the tool that `build` would run, and another tool's entry is then built again.
+    Without it, as on a node that has no compiler, any tool's entry will do.
+    """
+    path = _path(name, inputs)
+    if (content := _unstored.get(path, _read(path, maker))) is not None:
+        return content
     with ExitStack() as stack:
         # A read-only folder, a file system without locks or a stuck builder: build regardless.
-        with suppress(OSError, NotImplementedError):
-            stack.enter_context(FileLock(f"{path}.lock", timeout=_LOCK_PATIENCE_SECONDS))
+        with suppress(OSError, NotImplementedError), _own_folder(path.parent):
+            stack.enter_context(FileLock(f"{path}.lock", _LOCK_PATIENCE_SECONDS, mode=0o644))
+        if (content := _read(path, maker)) is not None:
+            return content
+        content = _build_aside(name, build)
         try:
-            return _read(path) or _store(path, _build_aside(name, build))
+            _publish(path, content, maker)
         except OSError as error:
-            raise KernelError(f"could not build {name}: {error}") from error
+            _unstored[path], _refusals[path.parent] = content, error.strerror or str(error)
+            _warn_once(path.parent)
+        return content
 
 
-def _read(path: Path) -> Entry | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    content, digest = stored[:-_DIGEST_SIZE], stored[-_DIGEST_SIZE:]
-    return Entry(path, content) if hashlib.sha256(content).digest() == digest else None
+def refusal() -> str | None:
+    """Why the folder did not take something that this process built."""
+    return _refusals.get(settings.cache_dir())
+
+
+def folder_distrust() -> str | None:
+    """Why nothing in the folder is used, if it exists and that is so."""
+    with suppress(OSError), _opened(settings.cache_dir(), os.O_DIRECTORY) as folder:
+        return distrust(folder)
+    return None
+
+
+def is_noted(name: str, inputs: Iterable[str]) -> bool:
+    return _read(_path(name, inputs), None) is not None
+
+
+def note(name: str, inputs: Iterable[str]) -> None:
+    """Remember a fact that is cheap to learn again, so a read-only folder is worth no warning."""
+    with suppress(OSError):
+        _publish(_path(name, inputs), b"", None)
+
+
+def _path(name: str, inputs: Iterable[str]) -> Path:
+    key = hashlib.sha256("\0".join(inputs).encode(errors="surrogateescape")).hexdigest()[:24]
+    return settings.cache_dir() / f"{key}-{name}"
+
+
+def _sealed(content: bytes, maker: str | None) -> bytes:
+    body = content + hashlib.sha256((maker or "").encode()).digest()
+    return body + hashlib.sha256(body).digest()
+
+
+def _read(path: Path, maker: str | None) -> bytes | None:
+    # Checked through descriptors, so that what is checked is what is read.
+    with suppress(OSError), _opened(path.parent, os.O_DIRECTORY) as folder:
+        if distrust(folder):
+            return None
+        with _opened(path.name, os.O_RDONLY, folder) as entry:
+            if distrust(entry):
+                return None
+            with open(entry, "rb", closefd=False) as file:
+                stored = file.read()
+        content = stored[: -2 * _DIGEST_SIZE]
+        whole = hashlib.sha256(stored[:-_DIGEST_SIZE]).digest() == stored[-_DIGEST_SIZE:]
+        if whole and (maker is None or stored == _sealed(content, maker)):
+            return content
+    return None
 
 
 def _build_aside(name: str, build: Callable[[Path], None]) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="ds_xpu-") as folder:
-        output = Path(folder, name)
-        build(output)
-        return output.read_bytes()
-
-
-def _store(path: Path, content: bytes) -> Entry:
     try:
-        _publish(path, content)
+        with tempfile.TemporaryDirectory(prefix="ds_xpu-") as folder:
+            output = Path(folder, name)
+            build(output)
+            return output.read_bytes()
     except OSError as error:
-        path = Path(_stand_in_folder(path.parent, error.strerror).name, path.name)
-        _publish(path, content)
-    return Entry(path, content)
+        raise KernelError(f"could not build {name}: {error}") from error
 
 
-def _publish(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
+def _publish(path: Path, content: bytes, maker: str | None) -> None:
+    draft = f".{uuid.uuid4().hex}"
+    with _own_folder(path.parent) as folder:
+        try:
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder)
+            with open(descriptor, "wb") as file:
+                file.write(_sealed(content, maker))
+                file.flush()
+                os.fsync(descriptor)
+            os.replace(draft, path.name, src_dir_fd=folder, dst_dir_fd=folder)
+        finally:
+            with suppress(OSError):
+                os.unlink(draft, dir_fd=folder)
+
+
+@contextmanager
+def _own_folder(path: Path) -> Iterator[int]:
+    """The folder, made if need be so that only we may write it, whatever the umask."""
+    for level in (*reversed(path.parents), path):
+        if not os.path.isdir(level):
+            level.mkdir(0o755, exist_ok=True)
+    with _opened(path, os.O_DIRECTORY) as folder:
+        if reason := distrust(folder):
+            raise PermissionError(f"{reason}, and it holds code that would run as you")
+        yield folder
+
+
+@contextmanager
+def _opened(path: Path | str, flags: int, folder: int | None = None) -> Iterator[int]:
+    descriptor = os.open(path, flags, dir_fd=folder)
     try:
-        with draft.open("xb") as file:
-            file.write(content + hashlib.sha256(content).digest())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        yield descriptor
     finally:
-        draft.unlink(missing_ok=True)
+        os.close(descriptor)
 
 
 @cache
-def _stand_in_folder(unwritable: Path, reason: str | None) -> tempfile.TemporaryDirectory[str]:
+def _warn_once(folder: Path) -> None:
     warnings.warn(
-        f"ds_xpu cannot write its kernel cache {unwritable} ({reason}), so every run compiles "
-        "again. Set DS_XPU_CACHE to a writable folder.",
-        stacklevel=2,
+        f"ds_xpu cannot write its kernel cache {folder} ({_refusals[folder]}), so every run "
+        "compiles again. Set DS_XPU_CACHE to a folder that you alone may write.",
+        stacklevel=3,
     )
-    return tempfile.TemporaryDirectory(prefix="ds_xpu-")

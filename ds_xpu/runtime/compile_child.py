@@ -1,27 +1,23 @@
 """The runtime's built-in compiler as a command: LAUNCHER SOURCE OUTPUT [FLAG ...].
 
-A process of its own keeps a second LLVM, and any crash of it, out of the training process.
+A process of its own keeps a second LLVM, and any crash of it, out of the training process. It
+imports only the standard library, so it does not depend on how its parent found ds_xpu.
 """
 
 import os
 import sys
-from ctypes import c_char_p
-from pathlib import Path
-
-from ds_xpu.runtime.errors import KernelError
-from ds_xpu.runtime.install import find_runtime
-from ds_xpu.runtime.launcher import bind
+from ctypes import CDLL, c_char_p, c_int64
 
 
 def main(launcher: str, source: str, output: str, *flags: str) -> None:
+    compile_source = CDLL(launcher).compile_source
+    compile_source.restype = c_char_p
     options = (c_char_p * len(flags))(*map(os.fsencode, flags))
-    with find_runtime().cpu_device_visible():
-        library = bind(Path(launcher))
-        library.compile_source(Path(source).read_bytes(), options, len(flags), os.fsencode(output))
+    with open(source, "rb") as file:
+        error = compile_source(file.read(), options, c_int64(len(flags)), os.fsencode(output))
+    if error is not None:
+        sys.exit(error.decode(errors="replace"))
 
 
 if __name__ == "__main__":
-    try:
-        main(*sys.argv[1:])
-    except KernelError as error:
-        sys.exit(str(error))
+    main(*sys.argv[1:])

@@ -1,13 +1,18 @@
 """Where the SYCL runtime is installed."""
 
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from ds_xpu.runtime.errors import KernelError
+
+# libsycl.so.9 is release 2026. Earlier wheels lack the libraries that the built-in compiler needs.
+_FIRST_SONAME_WITH_COMPILER = 9
+_MAPPED_LIBSYCL = re.compile(rb" (/.*/libsycl\.so[.\d]*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -17,27 +22,52 @@ class Runtime:
     library: Path
 
     @property
+    def identity(self) -> str:
+        """Tells releases apart, even those of a site's build, whose version is unknown."""
+        return f"{self.version} {self.library.name} {self.library.stat().st_size}"
+
+    @property
     def has_compiler(self) -> bool:
-        """Wheels before 2026 lack the libraries that the built-in compiler needs."""
-        generation = int(self.version.partition(".")[0])
-        return generation >= 2026 and (self.library.parent / "libsycl-jit.so").exists()
+        recent = _soname_number(self.library) >= _FIRST_SONAME_WITH_COMPILER
+        return recent and self.library.with_name("libsycl-jit.so").exists()
+
+    def cpu_device_variables(self) -> dict[str, str]:
+        """Those that name the CPU driver: the wheel's own .icd file holds a dead path."""
+        driver = self.library.with_name("libintelocl.so")
+        return {"OCL_ICD_FILENAMES": str(driver)} if driver.exists() else {}
 
     @contextmanager
     def cpu_device_visible(self) -> Iterator[None]:
-        """Name the CPU driver while SYCL starts: the wheel's own .icd file holds a dead path."""
-        driver = self.library.parent / "libintelocl.so"
-        if "OCL_ICD_FILENAMES" in os.environ or not driver.exists():
-            yield
-            return
-        os.environ["OCL_ICD_FILENAMES"] = str(driver)
+        """Name the CPU driver while SYCL starts, unless the user has named others."""
+        added = {k: v for k, v in self.cpu_device_variables().items() if k not in os.environ}
+        os.environ.update(added)
         try:
             yield
         finally:
-            del os.environ["OCL_ICD_FILENAMES"]
+            for name in added:
+                del os.environ[name]
+
+
+def active_runtime() -> Runtime:
+    """The runtime that this process has loaded, or else the installed one.
+
+    A torch built on site loads its own, and its queues mean nothing to any other.
+    """
+    mapped = _MAPPED_LIBSYCL.search(Path("/proc/self/maps").read_bytes())
+    if not mapped:
+        return find_runtime()
+    loaded = Path(os.fsdecode(mapped[1]))
+    with suppress(KernelError):
+        if (installed := find_runtime()).library.resolve().parent == loaded.parent:
+            return installed
+    # Of the names of one library, the soname; of several libraries, the one that was loaded.
+    names = [path for path in by_soname(loaded.parent, "libsycl") if path.resolve() == loaded]
+    prefix = loaded.parents[1]
+    return Runtime(prefix, _toolkit_version(prefix), names[0] if names else loaded)
 
 
 def find_runtime() -> Runtime:
-    """The runtime that torch loads: its wheel, or a oneAPI toolkit for a torch built on site."""
+    """The installed runtime: torch's wheel, or a oneAPI toolkit for a torch built on site."""
     try:
         wheel = metadata.distribution("intel-sycl-rt")
     except metadata.PackageNotFoundError:
@@ -47,6 +77,20 @@ def find_runtime() -> Runtime:
     return _runtime_in(prefix, wheel.version)
 
 
+def by_soname(folder: Path, stem: str) -> list[Path]:
+    """The libraries that match `stem`, oldest first, each by the name that others link it by.
+
+    Wheels copy each library under three names, and only one copy may be loaded.
+    """
+    named = (path for path in folder.glob(f"{stem}.so.*") if path.stem.endswith(".so"))
+    libraries = (path for path in named if path.suffix[1:].isdecimal())
+    return sorted(libraries, key=lambda path: (_soname_number(path), path))
+
+
+def _soname_number(library: Path) -> int:
+    return int(library.name.partition(".so.")[2].partition(".")[0] or 0)
+
+
 def _toolkit_runtime() -> Runtime:
     if not os.environ.get("CMPLR_ROOT"):
         raise KernelError(
@@ -54,12 +98,15 @@ def _toolkit_runtime() -> Runtime:
             "install ds_xpu with its `host` extra"
         )
     prefix = Path(os.environ["CMPLR_ROOT"]).resolve()
-    return _runtime_in(prefix, prefix.name if prefix.name[:4].isdecimal() else "0")
+    return _runtime_in(prefix, _toolkit_version(prefix))
+
+
+def _toolkit_version(prefix: Path) -> str:
+    return prefix.name if prefix.name[:4].isdecimal() else "0"
 
 
 def _runtime_in(prefix: Path, version: str) -> Runtime:
-    # The soname, since wheels copy each library under three names and only one may be loaded.
-    libraries = sorted((prefix / "lib").glob("libsycl.so.[0-9]"))
+    libraries = by_soname(prefix / "lib", "libsycl")
     if not libraries:
         raise KernelError(f"the SYCL runtime {version} has no libsycl in {prefix / 'lib'}")
     return Runtime(prefix, version, libraries[-1])

@@ -8,21 +8,22 @@ import shutil
 from ctypes import POINTER, c_bool, c_char_p, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ds_xpu.csrc import SOURCES
 from ds_xpu.runtime.cache import fetch
 from ds_xpu.runtime.errors import KernelError
-from ds_xpu.runtime.install import Runtime, find_runtime
+from ds_xpu.runtime.install import Runtime, active_runtime
 from ds_xpu.runtime.processes import run_tool
+from ds_xpu.runtime.signals import handlers_kept
 
 _SOURCE = SOURCES / "launcher.cpp"
+_CLOSE_ON_EXEC = 1
 _SIGNATURES: dict[str, list[Any]] = {
     "open_host_queue": [POINTER(c_void_p)],
-    "describe_device": [c_void_p, POINTER(c_int64), POINTER(c_int64)],
-    "load_kernel": [c_void_p, c_char_p, c_int64, c_char_p, POINTER(c_void_p)],
+    "describe_device": [c_void_p, POINTER(c_int64), POINTER(c_int64), POINTER(c_char_p)],
+    "load_kernel": [c_void_p, c_char_p, c_int64, c_char_p, c_char_p, POINTER(c_void_p)],
     "launch_kernel": [c_void_p, c_void_p, c_char_p, c_int64, c_int64, c_int64, c_bool],
-    "compile_source": [c_char_p, POINTER(c_char_p), c_int64, c_char_p],
 }
 
 
@@ -33,19 +34,40 @@ def host_compiler() -> list[str]:
     return command
 
 
+class MemoryFile(NamedTuple):
+    descriptor: int
+
+    @property
+    def path(self) -> str:
+        return f"/proc/self/fd/{self.descriptor}"
+
+
 @cache
-def launcher_path() -> Path:
-    runtime = find_runtime()
+def launcher_file() -> MemoryFile:
+    """The library, in memory: nobody can swap or delete it there, and no `noexec` mount bars it."""
+    content = _build(active_runtime())
+    # Through libc, as conda's builds of Python lack os.memfd_create.
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor = libc.memfd_create(b"ds_xpu-launcher", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise KernelError(f"the launcher cannot be loaded: {os.strerror(ctypes.get_errno())}")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    return MemoryFile(descriptor)
+
+
+def _build(runtime: Runtime) -> bytes:
     flags = _flags(runtime)
 
     def build(output: Path) -> None:
+        if not (runtime.prefix / "include" / "sycl").is_dir():
+            raise KernelError(f"{runtime.library} has no headers in {runtime.prefix / 'include'}")
         compiler = host_compiler()
         run_tool(compiler[0], [*compiler, _SOURCE, *flags, "-o", output])
 
     # Nodes with different system libraries may share a home folder.
     system = [platform.machine(), os.confstr("CS_GNU_LIBC_VERSION") or ""]
-    inputs = [_SOURCE.read_text(), runtime.version, *flags, *system]
-    return fetch("launcher.so", inputs, build).path
+    return fetch("launcher.so", [_SOURCE.read_text(), runtime.identity, *flags, *system], build)
 
 
 def _flags(runtime: Runtime) -> list[str]:
@@ -59,23 +81,21 @@ def _flags(runtime: Runtime) -> list[str]:
     ]
 
 
-def bind(path: Path) -> ctypes.CDLL:
-    """The library at `path`, with entries that raise KernelError when they fail."""
+@cache
+def launcher() -> ctypes.CDLL:
+    """The library, with entries that raise KernelError when they fail."""
+    path = launcher_file().path
     try:
-        library = ctypes.CDLL(str(path))
+        with handlers_kept():
+            library = ctypes.CDLL(path)
     except OSError as error:
         raise KernelError(f"the SYCL runtime did not load: {error}") from error
     for name, argument_types in _SIGNATURES.items():
-        if entry := getattr(library, name, None):
-            entry.argtypes, entry.restype, entry.errcheck = argument_types, c_char_p, _raise_message
+        entry = getattr(library, name)
+        entry.argtypes, entry.restype, entry.errcheck = argument_types, c_char_p, _raise_message
     return library
 
 
 def _raise_message(message: bytes | None, *_call: object) -> None:
     if message is not None:
         raise KernelError(message.decode(errors="replace"))
-
-
-@cache
-def launcher() -> ctypes.CDLL:
-    return bind(launcher_path())

@@ -9,8 +9,8 @@ from types import ModuleType
 from ds_xpu.csrc import SOURCES
 from ds_xpu.runtime import declarations
 from ds_xpu.runtime.cache import fetch
-from ds_xpu.runtime.compilers import find_compiler
-from ds_xpu.runtime.launcher import launcher_path
+from ds_xpu.runtime.compilers import compiler_inputs, find_compiler, icpx_release
+from ds_xpu.runtime.launcher import launcher_file
 
 KERNELS = SOURCES / "kernels"
 _OWN_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
@@ -79,9 +79,10 @@ PROGRAMS = tuple(
 
 def build(program: Program) -> bytes:
     """The program's SPIR-V. Caches all that a later run needs to load it, and needs no GPU."""
-    launcher_path()
+    launcher_file()
 
     def compile_to(output: Path) -> None:
         find_compiler().compile(program.write_files(output.parent), program.flags, output)
 
-    return fetch(f"{program.name}.spv", program.inputs(), compile_to).content
+    inputs = [*program.inputs(), *compiler_inputs()]
+    return fetch(f"{program.name}.spv", inputs, compile_to, maker=icpx_release())

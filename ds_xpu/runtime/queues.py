@@ -1,7 +1,7 @@
 """The queue that owns a tensor, and what a launch plan needs to know of its device."""
 
 from collections.abc import Callable
-from ctypes import byref, c_int64, c_void_p
+from ctypes import byref, c_char_p, c_int64, c_void_p
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -10,9 +10,17 @@ import torch
 from ds_xpu.csrc.kernels.team import MAX_ITEMS
 from ds_xpu.runtime import spirv
 from ds_xpu.runtime.errors import KernelError
-from ds_xpu.runtime.install import find_runtime
+from ds_xpu.runtime.install import active_runtime
 from ds_xpu.runtime.launcher import launcher
 from ds_xpu.runtime.programs import Program, build
+from ds_xpu.runtime.signals import handlers_kept
+
+GPU_BUILD_OPTIONS = (
+    # Without this, Arc wraps offsets at 4 GB and reports nothing.
+    "-cl-intel-greater-than-4GB-buffer-required",
+    # As torch's kernels are built. One ulp in a quantizer's scale changes codes.
+    "-cl-fp32-correctly-rounded-divide-sqrt",
+)
 
 
 class Geometry(NamedTuple):
@@ -41,14 +49,17 @@ class SyclQueue:
         self._address = address
         # On a GPU the stream orders later work. torch's CPU ops know no stream.
         self._wait = on_host
-        compute_units, max_items = c_int64(), c_int64()
-        launcher().describe_device(address(), byref(compute_units), byref(max_items))
+        compute_units, max_items, gpu = c_int64(), c_int64(), c_char_p()
+        launcher().describe_device(address(), byref(compute_units), byref(max_items), byref(gpu))
+        self.gpu = gpu.value.decode(errors="replace") if gpu.value else None
         self.geometry = Geometry(on_host, compute_units.value, max_items.value)
 
     def load(self, program: Program, name: str) -> c_void_p:
         module = spirv.only_kernel(build(program), name)
         symbol, kernel = f"{spirv.SYMBOL_PREFIX}{name}".encode(), c_void_p()
-        launcher().load_kernel(self._address(), module, len(module), symbol, byref(kernel))
+        queue, options = self._address(), " ".join(GPU_BUILD_OPTIONS if self.gpu else ()).encode()
+        with handlers_kept():
+            launcher().load_kernel(queue, module, len(module), options, symbol, byref(kernel))
         return kernel
 
     def launch(self, kernel: c_void_p, arguments: bytes, work_groups: int, items: int) -> None:
@@ -61,10 +72,11 @@ class SyclQueue:
 def host_queue() -> int:
     """An in-order queue on Intel's OpenCL CPU device, which takes torch's pointers as they are."""
     queue = c_void_p()
-    with find_runtime().cpu_device_visible():
+    with active_runtime().cpu_device_visible():
         library = launcher()
         try:
-            library.open_host_queue(byref(queue))
+            with handlers_kept():
+                library.open_host_queue(byref(queue))
         except KernelError as error:
             raise KernelError(
                 "SYCL sees no CPU device. It needs ds_xpu's `host` extra, and neither "

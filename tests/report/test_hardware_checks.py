@@ -202,8 +202,11 @@ def test_driver_that_takes_the_probe_down(computer, fault, words):
     assert words in report.first_failure.summary
 
 
-def test_debians_loader_is_too_old_for_the_runtime_of_torch_2_13(computer):
+@pytest.mark.parametrize("fill", [0, 85], ids=["freed memory kept", "freed memory overwritten"])
+def test_debians_loader_is_too_old_for_the_runtime_of_torch_2_13(computer, fill):
+    """On that loader the adapters read freed memory, so whether they crash is down to the heap."""
     computer.plug(A770)
+    computer.set(MALLOC_PERTURB_=fill)
     computer.use_runtime("2026.0")
     assert complaints(computer.report()) == {}
 

@@ -86,7 +86,8 @@ def opencl_driver(machine: Machine) -> Check:
 
 
 def upgrade_loader(machine: Machine) -> str:
-    return fix(f"Upgrade the Level Zero loader {_FROM_INTEL}:", install_command(machine, "loader"))
+    advice = f"Upgrade the Level Zero loader to 1.21 or later, {_FROM_INTEL}:"
+    return fix(advice, install_command(machine, "loader"))
 
 
 def install_command(machine: Machine, part: str) -> str:

@@ -10,10 +10,10 @@ from ds_xpu.report.checks.drivers import BELOW_THE_DRIVER, upgrade_loader
 from ds_xpu.report.findings import Check, Status, fix
 from ds_xpu.report.machine import Machine, host_devices
 from ds_xpu.runtime.errors import KernelError
-from ds_xpu.runtime.install import find_runtime
+from ds_xpu.runtime.install import by_soname, find_runtime
 
 # These find each other through RUNPATH, which LD_LIBRARY_PATH outranks.
-_RUNTIME_LIBRARIES = ("libur_loader.so.0", "libsycl.so.?", "libur_adapter_*.so.0", "libumf.so.?")
+_RUNTIME_LIBRARIES = ("libur_loader", "libsycl", "libur_adapter_*", "libumf")
 
 
 def runtime(machine: Machine) -> Check:
@@ -49,9 +49,17 @@ def adapters(machine: Machine) -> Check:
         return Symptom("sycl.adapters", "fail", summary, advice, suspects=("env.library-path",))
     if host_devices():
         return Check("sycl.adapters", "ok", "They load.")
+    loader = machine.probe("level_zero").facts.get("loader")
+    if outcome.facts.get("loader_restarted"):
+        summary = (
+            f"{loader} is too old for this SYCL runtime: it makes the adapters read freed memory, "
+            "so any start may crash."
+        )
+        return Symptom(
+            "sycl.adapters", "fail", summary, upgrade_loader(machine), causes=("pci.devices",)
+        )
     if "level_zero" in outcome.facts.get("backends", []):
         return Check("sycl.adapters", "ok", " and ".join(outcome.facts["backends"]))
-    loader = machine.probe("level_zero").facts.get("loader")
     problem = outcome.problem or "The Level Zero adapter does not start"
     return Symptom(
         "sycl.adapters",
@@ -69,7 +77,7 @@ def library_path(machine: Machine) -> Check:
         folder = find_runtime().library.parent
     except KernelError:
         return Check("env.library-path", "skip", "There is no SYCL runtime to shadow.")
-    own = [path for pattern in _RUNTIME_LIBRARIES for path in sorted(folder.glob(pattern))]
+    own = [path for stem in _RUNTIME_LIBRARIES for path in by_soname(folder, stem)]
 
     kept, intruders = list(entries), []
     # Taking one entry out can uncover the next.

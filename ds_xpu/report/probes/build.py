@@ -1,13 +1,12 @@
 """Compile programs into the kernel cache."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from ds_xpu.report.probes import Facts
-from ds_xpu.runtime import spirv
-from ds_xpu.runtime.launcher import launcher_path
+from ds_xpu.runtime import cache, spirv
+from ds_xpu.runtime.launcher import launcher_file
 from ds_xpu.runtime.programs import PROGRAMS, build
 
 _MOST_COMPILERS = 4  # login nodes are shared
@@ -16,16 +15,13 @@ _MOST_COMPILERS = 4  # login nodes are shared
 def run(names: list[str]) -> Iterator[Facts]:
     programs = [program for program in PROGRAMS if program.name in names]
     built = []
-    # The cache warns, and carries on in a temporary folder, when it cannot store an entry.
-    with warnings.catch_warnings(record=True) as complaints:
-        warnings.simplefilter("always", UserWarning)
-        yield {"step": "building the launcher"}
-        launcher_path()
-        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)) as pool:
-            modules = pool.map(build, programs)
-            for program in programs:
-                yield {"step": f"building {program.name}"}
-                kernels = spirv.entry_points(next(modules))
-                built.append({"program": program.name, "kernels": len(kernels)})
-                yield {"built": built}
-    yield {"stored": not any("DS_XPU_CACHE" in str(each.message) for each in complaints)}
+    yield {"step": "building the launcher"}
+    launcher_file()
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)) as pool:
+        modules = pool.map(build, programs)
+        for program in programs:
+            yield {"step": f"building {program.name}"}
+            kernels = spirv.entry_points(next(modules))
+            built.append({"program": program.name, "kernels": len(kernels)})
+            yield {"built": built}
+    yield {"refusal": cache.refusal()}

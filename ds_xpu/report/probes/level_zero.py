@@ -78,6 +78,13 @@ def run() -> Iterator[Facts]:
     }
 
 
+def lists_a_driver_twice() -> bool:
+    loader = ctypes.CDLL("libze_loader.so.1")
+    drivers = _handles(loader.zeDriverGet) if loader.zeInit(_GPU_ONLY) == 0 else []
+    properties = [_query(loader.zeDriverGetProperties, each, _DriverProperties) for each in drivers]
+    return len({(bytes(each.uuid), each.version) for each in properties}) < len(drivers)
+
+
 def _handles(function: Any, *owner: c_void_p) -> list[c_void_p]:
     count = c_uint32()
     if function(*owner, byref(count), None) != 0:

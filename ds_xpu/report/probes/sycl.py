@@ -6,6 +6,8 @@ from ctypes import byref, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 
 from ds_xpu.report.probes import Facts
+from ds_xpu.report.probes.level_zero import lists_a_driver_twice
+from ds_xpu.runtime.install import by_soname
 
 # From ur_api.h.
 _ADAPTER_INFO_BACKEND = 0
@@ -20,13 +22,18 @@ def run(library: str) -> Iterator[Facts]:
     yield {"loaded": True, "step": "loading SYCL's adapters"}
 
     errors = []
-    for adapter in sorted(folder.glob("libur_adapter_*.so.0")):
+    for adapter in by_soname(folder, "libur_adapter_*"):
         try:
             ctypes.CDLL(str(adapter))
         except OSError as error:
             errors.append(str(error))
     yield {"adapter_errors": errors, "step": "starting SYCL's adapters"}
-    yield {"backends": _start_adapters(ctypes.CDLL(str(folder / "libur_loader.so.0")))}
+    loader = by_soname(folder, "libur_loader")[-1]
+    backends = _start_adapters(ctypes.CDLL(str(loader)))
+    # An old Level Zero loader starts afresh for each adapter, and frees what earlier ones hold.
+    # Whether they then crash depends on the heap, but it always lists its drivers again.
+    restarted = "level_zero" in backends and lists_a_driver_twice()
+    yield {"backends": backends, "loader_restarted": restarted}
 
 
 def _start_adapters(loader: ctypes.CDLL) -> list[str]:

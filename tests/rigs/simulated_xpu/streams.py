@@ -16,11 +16,11 @@ QUEUE_WAIT = "_ZN4sycl3_V15queue10wait_proxyERKNS0_6detail13code_locationE"
 @cache
 def sycl_queue():
     """Made on first use, so that a test which launches no kernel never starts SYCL."""
-    from ds_xpu.runtime.install import find_runtime
+    from ds_xpu.runtime.install import active_runtime
     from ds_xpu.runtime.queues import host_queue
 
     queue = host_queue()
-    wait = getattr(ctypes.CDLL(str(find_runtime().library)), QUEUE_WAIT)
+    wait = getattr(ctypes.CDLL(str(active_runtime().library)), QUEUE_WAIT)
     library.simulated_set_queue(queue, wait)
     # Freeing a tensor waits on the queue, which is gone at exit and has no threads after a fork.
     atexit.register(library.simulated_set_queue, None, wait)
