@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import _C
 
+from ds_xpu.patches.gloo_shapes import accept_any_shape
 from tests.rigs.simulated_xpu import devices, streams
 from tests.rigs.simulated_xpu.native import library, machine
 
@@ -80,3 +81,4 @@ def install():
         _aten.impl("scaled_dot_product_attention", _attention, key)
     dist.distributed_c10d._XCCL_AVAILABLE = True
     dist.distributed_c10d.ProcessGroupXCCL = ProcessGroupXCCL
+    accept_any_shape()  # XCCL looks only at the number of elements
