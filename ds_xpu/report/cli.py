@@ -1,6 +1,7 @@
 """The command line. Exit status: 0 fit to train, 1 not, 2 bad usage."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from pathlib import Path
 from rich.console import Console
 
 from ds_xpu import __version__
-from ds_xpu.report import explain, hostfile, render
+from ds_xpu.report import hostfile, render
 from ds_xpu.report.build import build_kernels
 from ds_xpu.report.commands import Command
 from ds_xpu.report.findings import Report, UsageError
@@ -25,17 +26,33 @@ _LONGEST_TIMEOUT = 86_400
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.stderr is None:  # started with 2>&-
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     parser = _parser()
     arguments = parser.parse_args(argv, argparse.Namespace(json=False, timeout=DEFAULT_TIMEOUT))
     try:
         with _cleaning_up_if_terminated(), _progress(arguments):
             report = _run(arguments)
+        _write(render.as_json(report) if arguments.json else render.as_text(report))
     except UsageError as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    (render.print_json if arguments.json else render.print_text)(report)
     return 1 if report.first_failure else 0
+
+
+def _write(text: str) -> None:
+    """A reader that has left, such as `head`, does not change the verdict."""
+    if sys.stdout is None:
+        return
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    except OSError as error:
+        # Or Python would fail to flush it once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise UsageError(f"cannot write the report: {error.strerror}") from error
 
 
 def _run(arguments: argparse.Namespace) -> Report:
@@ -86,7 +103,7 @@ def _commands() -> list[Command]:
     """A folder of this package adds a subcommand by defining COMMAND in its command.py."""
     folders = sorted(path.parent.name for path in Path(__file__).parent.glob("*/command.py"))
     found = [import_module(f"{__package__}.{folder}.command").COMMAND for folder in folders]
-    return [*found, explain.COMMAND, hostfile.COMMAND]
+    return [*found, hostfile.COMMAND]
 
 
 def _seconds(text: str) -> float:

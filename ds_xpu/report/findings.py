@@ -22,6 +22,24 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Cause:
+    """One of the causes that an error can have."""
+
+    id: str
+    summary: str
+    evidence: str
+    test: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Diagnosis(Check):
+    """A finding in a log. Where it can have several causes, they are listed, likeliest first."""
+
+    causes: tuple[Cause, ...] = ()
+
+
+@dataclass(frozen=True)
 class Table:
     """Rows of plain values. `key` names the table in JSON."""
 

@@ -1,7 +1,8 @@
-"""Print a report for people or for programs."""
+"""A report as text, for people or for programs."""
 
 import json
 from dataclasses import asdict
+from io import BytesIO, TextIOWrapper
 from typing import Any
 
 import rich.table
@@ -10,16 +11,19 @@ from rich.padding import Padding
 from rich.text import Text
 
 from ds_xpu import __version__
-from ds_xpu.report.findings import Check, Report, Table, count
+from ds_xpu.report.findings import Check, Diagnosis, Report, Table, count
 from ds_xpu.report.redaction import redact
 
 SCHEMA = 1
+# Programs match on these, and they never quote anything.
+_OUR_OWN = ("id", "first_failure", "status", "version")
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 # In a pipe nothing is wrapped, so that grep finds a whole finding on one line.
 _UNWRAPPED_WIDTH = 10_000
+_MOST_ROWS = 500
 
 
-def print_json(report: Report) -> None:
+def as_json(report: Report) -> str:
     failure = report.first_failure
     document = {
         "schema": SCHEMA,
@@ -29,17 +33,27 @@ def print_json(report: Report) -> None:
         **{table.key: table.rows for table in report.tables},
         **report.fields,
     }
-    print(json.dumps(_redacted(document), indent=2))
+    return json.dumps(_redacted(document), indent=2) + "\n"
 
 
-def print_text(report: Report) -> None:
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = _UNWRAPPED_WIDTH
+def as_text(report: Report) -> str:
+    """In the width and colours of standard output."""
+    screen = Console()
+    console = Console(
+        file=TextIOWrapper(BytesIO(), screen.encoding),
+        width=screen.width if screen.is_terminal else _UNWRAPPED_WIDTH,
+        force_terminal=screen.is_terminal,
+        highlight=False,
+    )
+    with console.capture() as capture:
+        _print_report(console, report)
+    return capture.get()
 
+
+def _print_report(console: Console, report: Report) -> None:
     failure = report.first_failure
     if failure:
-        _print(console, _text(f"{failure.id}: {failure.summary}", _COLOURS["fail"]))
+        _print(console, Text(f"{failure.id}: {redact(failure.summary)}", _COLOURS["fail"]))
         _print_fix(console, failure, indent=0)
     else:
         warnings = sum(check.status == "warn" for check in report.checks)
@@ -73,12 +87,26 @@ def _print_checks(console: Console, report: Report) -> None:
 
 
 def _print_fix(console: Console, check: Check, indent: int) -> None:
-    for number, line in enumerate(check.fix.splitlines()):
+    causes = check.causes if isinstance(check, Diagnosis) else ()
+    if not causes or check.fix != causes[0].fix:
+        _print_advice(console, "Fix", check.fix, indent)
+    if causes:
+        console.print()
+        _print(console, Padding.indent(Text("Possible causes, likeliest first:"), indent))
+    for number, cause in enumerate(causes, 1):
+        heading = Text.assemble(_text(f"{number}. {cause.summary} ", "bold"), cause.evidence)
+        _print(console, Padding.indent(heading, indent))
+        _print_advice(console, "Test", cause.test, indent + 3)
+        _print_advice(console, "Fix", cause.fix, indent + 3)
+
+
+def _print_advice(console: Console, label: str, advice: str, indent: int) -> None:
+    for number, line in enumerate(advice.splitlines()):
         if line.startswith(" "):
             # A line break inside a command would spoil the paste.
             console.print(_text(" " * indent + line, "cyan"), soft_wrap=True)
         else:
-            _print(console, Padding.indent(_text(line if number else f"Fix: {line}"), indent))
+            _print(console, Padding.indent(_text(line if number else f"{label}: {line}"), indent))
 
 
 def _print_table(console: Console, table: Table) -> None:
@@ -87,10 +115,12 @@ def _print_table(console: Console, table: Table) -> None:
     for key in columns:
         heading = key.replace("_gib", " (GiB)").replace("_gbps", " (GB/s)").replace("_", " ")
         grid.add_column(heading, overflow="fold")
-    for row in table.rows:
-        grid.add_row(*(_text(_cell(row[key])) for key in columns))
+    for row in table.rows[:_MOST_ROWS]:
+        grid.add_row(*((Text if key in _OUR_OWN else _text)(_cell(row[key])) for key in columns))
     console.print(_text(table.title, "bold"))
     _print(console, grid)
+    if table.rows[_MOST_ROWS:]:
+        console.print(f"... and {len(table.rows) - _MOST_ROWS} more, which --json lists.")
 
 
 def _print(console: Console, renderable: Any) -> None:
@@ -113,7 +143,7 @@ def _text(text: str, style: str = "") -> Text:
 
 def _redacted(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _redacted(item) for key, item in value.items()}
-    if isinstance(value, list):
+        return {key: item if key in _OUR_OWN else _redacted(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
         return [_redacted(item) for item in value]
     return redact(value) if isinstance(value, str) else value

@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import re
 import tracemalloc
 
 import pytest
@@ -55,11 +56,13 @@ def test_a_failure_across_two_blocks_keeps_its_line_number(offset):
     assert found(log) == [("log.sysman", lines + 1)]
 
 
-def test_every_phrase_finds_its_own_signature():
+def test_every_plain_phrase_finds_its_own_signature():
     for signature in signatures():
         for phrase in signature.phrases:
-            text = phrase.text.replace("*", ".1 2025.3 ")
-            assert (signature.id, 2) in found(f"start\n[rank0]: {text} 5.25 GiB\n"), text
+            assert phrase.pattern.groups == re.sub("<<.+?>>", "", phrase.text).count("*")
+            text = phrase.text.replace("*", ".1 2025.3 ").replace("<<name>>", "x1")
+            if "<<" not in text:
+                assert (signature.id, 2) in found(f"start\n[rank0]: {text} 5.25 GiB\n"), text
 
 
 @pytest.mark.parametrize(

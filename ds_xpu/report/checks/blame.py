@@ -6,6 +6,8 @@ from ds_xpu.report.children import Outcome
 from ds_xpu.report.explain import recognise
 from ds_xpu.report.findings import Check
 
+_CAUSES_NAMED = 3
+
 
 @dataclass(frozen=True)
 class Symptom(Check):
@@ -19,12 +21,24 @@ class Symptom(Check):
     suspects: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Culprit(Check):
+    """A failure that accounts for the complaints of the checks in `explains`."""
+
+    explains: tuple[str, ...] = ()
+
+
 def known_fix(outcome: Outcome, otherwise: str) -> str:
     """The fix that `explain` has for the probe's last words, unless that is to run this report."""
     known = recognise(f"{outcome.problem}\n{outcome.output}")
     if known is None or "  ds_xpu_report" in known.fix.splitlines():
         return otherwise
-    return f"{known.cause} {known.fix}"
+    if not known.causes:
+        return f"{known.summary} {known.fix}"
+    return "\n".join(
+        f"{'Or: ' if number else 'The likeliest cause: '}{cause.summary} {cause.fix}"
+        for number, cause in enumerate(known.causes[:_CAUSES_NAMED])
+    )
 
 
 def assign_blame(checks: list[Check]) -> list[Check]:
@@ -48,6 +62,11 @@ def assign_blame(checks: list[Check]) -> list[Check]:
             failed.add(suspect.id)
         if failing or warned:
             blamed[check.id] = (failing or warned)[0]
+
+    for check in checks:
+        for other in check.explains if isinstance(check, Culprit) else ():
+            if other in by_id and by_id[other].status in ("warn", "fail"):
+                blamed.setdefault(other, check.id)
 
     def root_cause(check_id: str) -> str:
         return root_cause(blamed[check_id]) if check_id in blamed else check_id

@@ -1,0 +1,69 @@
+"""Whose error is it? Asks the installed source, so that a new message needs no new rule."""
+
+import ast
+import heapq
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+PACKAGES = ("ds_xpu", "deepspeed")
+# Not a user's own script, in a folder that happens to have the package's name.
+_IN_A_PACKAGE = re.compile(rf".*/({'|'.join(PACKAGES)})/(.+)\.py:\d+")
+_WORDS_IN_A_RUN = 3
+_FILES_PARSED = 6
+_SHORTEST_MESSAGE = 24
+
+
+def origin(message: str, frame: str) -> tuple[str, str] | None:
+    """The package that raised the error, and its FILE:LINE."""
+    if inside := _IN_A_PACKAGE.fullmatch(frame):
+        folder = _folder(inside[1])
+        if "-packages/" in frame or (folder and (folder / f"{inside[2]}.py").exists()):
+            return inside[1], frame[inside.start(1) :]
+    for package in PACKAGES:
+        if (folder := _folder(package)) and (place := _raised_in(folder, message)):
+            return package, place
+    return None
+
+
+def _folder(package: str) -> Path | None:
+    """Found without importing it, which would take seconds."""
+    spec = find_spec(package)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _raised_in(folder: Path, message: str) -> str | None:
+    words = message.split()[:40]
+    runs = [" ".join(words[i : i + _WORDS_IN_A_RUN]) for i in range(len(words) - 2)]
+    sources = ((path, path.read_text("utf-8", "replace")) for path in folder.rglob("*.py"))
+    scored = ((sum(run in source for run in runs), path, source) for path, source in sources)
+    for score, path, source in heapq.nlargest(_FILES_PARSED, scored):
+        for line, pieces in _messages(source) if score else ():
+            if sum(map(len, pieces)) >= _SHORTEST_MESSAGE and _holds_in_order(message, pieces):
+                return f"{path.relative_to(folder.parent)}:{line}"
+    return None
+
+
+def _messages(source: str) -> Iterator[tuple[int, list[str]]]:
+    """The fixed text of the first line of each `raise` and `assert`."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Assert):
+            text = node.msg
+        elif isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call) and node.exc.args:
+            text = node.exc.args[0]
+        else:
+            continue
+        parts = text.values if isinstance(text, ast.JoinedStr) else [text]
+        whole = "\0".join(str(part.value) for part in parts if isinstance(part, ast.Constant))
+        yield node.lineno, " ".join(whole.partition("\n")[0].split()).split("\0")
+
+
+def _holds_in_order(message: str, pieces: list[str]) -> bool:
+    position = 0
+    for piece in pieces:
+        position = message.find(piece, position)
+        if position < 0:
+            return False
+        position += len(piece)
+    return True

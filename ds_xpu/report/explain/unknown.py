@@ -1,0 +1,63 @@
+"""The last error that no signature knows: whose it is, and the step that would tell more."""
+
+from ds_xpu.report.explain.blocks import Block, decoded
+from ds_xpu.report.explain.catalog import Signature, signatures
+from ds_xpu.report.explain.errors import Error
+from ds_xpu.report.explain.origin import origin
+from ds_xpu.report.explain.scan import Scan, Sighting, sighting
+from ds_xpu.report.findings import Status, fix
+from ds_xpu.report.redaction import redact_foreign
+
+_LONGEST_QUOTE = 400
+_ANSWERS = {
+    "ds_xpu": (
+        "log.ds-xpu-error",
+        "ds_xpu stopped the job",
+        fix("Follow that message. If it names no remedy, check the machine:", "ds_xpu_report"),
+    ),
+    "deepspeed": (
+        "log.deepspeed-error",
+        "DeepSpeed stopped the job",
+        fix(
+            "See whether the config alone does that. If not, the cause is in the model or in how "
+            "the script calls the engine:",
+            "ds_xpu_report config ds_config.json",
+        ),
+    ),
+}
+_TRY_THE_CPU = fix(
+    "Run the job on the CPU. If it fails there too, the cause is in the script or its packages; "
+    "if not, run ds_xpu_report --selftest:",
+    "DS_XPU_HOST_DEVICES=2 deepspeed train.py",
+)
+_READ_ON = "Read the lines around it, in the output of the rank that stopped first."
+
+
+def unexplained_error(found: Scan) -> Sighting | None:
+    errors = [error for error in found.errors.values() if not _is_known(error)]
+    exceptions = [error for error in errors if error.is_exception]
+    # Programs also print "error:" and carry on, so such a line counts only if the job then died.
+    died = {each.id for each in signatures() if each.aftermath} & found.sightings.keys()
+    if not exceptions and not (errors and died == {"log.rank-failed"}):
+        return None
+    error = (exceptions or errors)[-1]
+    message = decoded(error.text)
+    text = redact_foreign(message)[:_LONGEST_QUOTE]
+
+    if raised := origin(message, error.frame):
+        check_id, who, advice = _ANSWERS[raised[0]]
+        summary = f"{who}, at {raised[1]}: {text}"
+    else:
+        where = f", at {redact_foreign(error.frame)}" if error.frame else ""
+        check_id, summary = "log.last-error", f"The last error is not a known one{where}: {text}"
+        advice = _TRY_THE_CPU if error.is_exception else _READ_ON
+    survived = not died and found.clue_lines.get("finished", 0) > error.line
+    status: Status = "warn" if survived else "fail"
+    signature = Signature(check_id, (), summary, advice, (), status, lasting=True)
+    return Sighting(signature, status, error.line, text)
+
+
+def _is_known(error: Error) -> bool:
+    block = Block(error.text)
+    failures = (each for each in signatures() if each.status == "fail")
+    return any(sighting(signature, block) for signature in failures)
