@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from io import StringIO
+from itertools import islice
 
 from ds_xpu.report.commands import Command, add_file_argument, file_name, read_file
 from ds_xpu.report.findings import Check, Report, Table, count, fix
@@ -21,6 +22,8 @@ _INTENDED_ENTRY = re.compile(
 _HOST = re.compile(r"(?:[\w.-]+@)?[\w:][\w.:%-]*", re.ASCII)
 _HARMLESS_ENDING = re.compile(r"(?:\s+max[_-]slots=\d+)?\s*(?:#.*)?")
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1", re.IGNORECASE)
+_LONGEST_ENTRY = 400  # a host's name has at most 253 characters
+_MOST_FAULTS = 50
 
 
 @dataclass(frozen=True)
@@ -38,15 +41,26 @@ def check_hostfile(content: bytes, path: str) -> Report:
     checks = list(_check_bom(content, path))
     entries: list[Entry] = []
     for number, raw_line in enumerate(StringIO(content.decode("utf-8-sig"), newline=None), 1):
+        if sum(check.status == "fail" for check in checks) >= _MOST_FAULTS:
+            summary = f"line {number}: not read, nor the rest, after {_MOST_FAULTS} faults."
+            checks.append(Check("hostfile.syntax", "fail", summary, "Is it the right file?"))
+            break
         line = raw_line.strip()
         if not line or line.startswith("#"):
             continue
+        if len(line.partition("#")[0]) > _LONGEST_ENTRY:
+            summary = f"line {number}: at {len(line)} characters, it is too long for HOST slots=N."
+            checks.append(Check("hostfile.syntax", "fail", summary, "Write a line for each host."))
+            continue
+        line = line[:_LONGEST_ENTRY]  # only a comment is cut
         if match := _ENTRY.match(line):
             entries.append(Entry(number, match[1], int(match[2]), line[match.end() :]))
-            checks += _check_entry(entries[-1])
+            # A warning on every line must not hide a later failure, nor fill the screen.
+            has_room = len(checks) < _MOST_FAULTS
+            checks += (c for c in _check_entry(entries[-1]) if has_room or c.status == "fail")
         else:
             checks.append(_bad_line(number, line))
-    checks += _check_duplicates(entries)
+    checks += islice(_check_duplicates(entries), _MOST_FAULTS)
     checks += _check_together(entries)
 
     size = f"{count(len(entries), 'host')}, {count(sum(e.slots for e in entries), 'slot')}"
@@ -68,7 +82,7 @@ def _check_bom(content: bytes, path: str) -> Iterator[Check]:
 
 
 def _bad_line(number: int, line: str) -> Check:
-    intended = _INTENDED_ENTRY.fullmatch(line)
+    intended = _INTENDED_ENTRY.fullmatch(" ".join(line.split()))
     if intended and intended[2]:
         advice = fix("Write it as:", f"{intended[1]} slots={intended[2]}")
     else:

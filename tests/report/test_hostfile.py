@@ -78,15 +78,44 @@ def test_no_hosts(text):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "words"), [("utf-8-sig", "part of the host's name"), ("utf-16", "UTF-16")]
+    ("content", "words"),
+    [
+        (CLEAN.encode("utf-8-sig"), "part of the host's name"),
+        (CLEAN.encode("utf-16"), "UTF-16"),
+        (CLEAN.encode("utf-32"), "UTF-32"),
+        (CLEAN.encode("utf-16-le"), "UTF-16"),
+        (CLEAN.encode() + b"\0\0", "line 3: the file has NUL"),
+    ],
 )
-def test_the_fix_for_an_encoding_works_when_pasted(encoding, words, tmp_path, run_json):
+def test_the_fix_for_an_encoding_works_when_pasted(content, words, tmp_path, run_json):
     path = tmp_path / "my hosts"
-    path.write_bytes(CLEAN.encode(encoding))
+    path.write_bytes(content)
     status, document = run_json("hostfile", path)
     assert status == 1 and words in document["checks"][0]["summary"]
-    subprocess.run(["bash", "-c", document["checks"][0]["fix"].splitlines()[1]], check=True)
-    assert path.read_text() == CLEAN
+    original, copy = path.read_bytes(), tmp_path / "my hosts.utf8"
+    paste = ["bash", "-c", document["checks"][0]["fix"].splitlines()[1]]
+    subprocess.run(paste, check=True)
+    assert copy.read_text() == CLEAN
+
+    copy.write_text("edited since")
+    assert subprocess.run(paste, capture_output=True).returncode != 0
+    assert (path.read_bytes(), copy.read_text()) == (original, "edited since")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "-" * 20_000,
+        "a" + " " * 20_000 + "b",
+        "a slots=" + "9" * 20_000,
+        "a\n" * 500_000,
+        "a slots=1\n" * 9000,
+    ],
+    ids=range(5),
+)
+def test_a_file_that_is_no_hostfile_gets_a_short_answer(text):
+    report = check(text)
+    assert report.first_failure and len(str(report.checks)) < 20_000
 
 
 def test_a_byte_that_is_not_utf8():

@@ -149,5 +149,5 @@ def _install_torch(*options: str) -> str:
 
 
 def _trace_advice(code: str) -> str:
-    command = f"SYCL_UR_TRACE=1 python -c 'import torch; {code}' 2>&1 | tee trace.log"
-    return fix("Trace the runtime, and give the log to ds_xpu_report explain:", command)
+    command = f"SYCL_UR_TRACE=1 python -c 'import torch; {code}' 2>&1 | ds_xpu_report explain -"
+    return fix("Trace the runtime, and have the trace explained:", command)
