@@ -193,7 +193,13 @@ def test_caught_from_the_log(thread):
     assert [check.id for check in report.checks] == [f"log.{signature}"]
 
 
-@pytest.mark.parametrize("thread", FROM_THE_MACHINE)
+@pytest.mark.parametrize(
+    "thread",
+    [
+        pytest.param(thread, marks=[pytest.mark.slow] * (check is averages_divided_twice))
+        for thread, check in FROM_THE_MACHINE.items()
+    ],
+)
 def test_caught_from_the_machine(thread, computer):
     assert FROM_THE_MACHINE[thread](computer)
 

@@ -12,6 +12,7 @@ from ds_xpu.runtime.programs import PROGRAMS, build
 from tests.rigs import launch
 
 
+@pytest.mark.slow
 def test_selftest_runs_every_gpu_kernel_and_an_all_reduce(monkeypatch, run_json):
     ranks = launch.usable_ranks("xpu", 2)
     for name, value in launch.environment("xpu", ranks).items():
@@ -66,6 +67,7 @@ def test_an_all_reduce_that_hangs_suggests_the_ring():
     assert check.status == "fail" and "export CCL_ALLREDUCE=ring" in check.fix
 
 
+@pytest.mark.slow
 def test_build_needs_no_torch_and_leaves_a_cache_that_needs_no_compiler(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise ImportError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -86,6 +88,7 @@ def test_build_fails_if_the_cache_cannot_be_written(monkeypatch):
     assert "cannot be written" in build_kernels([], 300).first_failure.summary
 
 
+@pytest.mark.slow
 def test_build_command_builds_every_program(run_json):
     status, document = run_json("--build", "--timeout", 300)
     assert status == 0
