@@ -41,6 +41,7 @@ class Outcome:
     facts: dict[str, Any]
     problem: str = ""
     output: str = ""
+    crashed: bool = False
 
 
 def run_probe(probe: Probe, timeout: float) -> Outcome:
@@ -117,4 +118,5 @@ def _outcome(exit_status: int | None, folder: Path, timeout: float) -> Outcome:
     else:
         ending = f"exited with status {exit_status}"
     last_words = output.strip().splitlines()[-1:]
-    return Outcome(facts, ": ".join([f"{step} {ending}", *(w[:300] for w in last_words)]), output)
+    problem = ": ".join([f"{step} {ending}", *(words[:300] for words in last_words)])
+    return Outcome(facts, problem, output, crashed=exit_status < 0)

@@ -1,6 +1,7 @@
 """Everything that is known about this machine, before any of it is judged."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
@@ -107,17 +108,18 @@ def planned_probes() -> dict[str, Probe]:
         "deepspeed": Probe("accelerator"),
         "torch": Probe("pytorch", mode),
         "cpu": Probe("cpu"),
+        "pidfd": Probe("pidfd"),
         "compilers": Probe("compilers"),
         "opencl": Probe("opencl", mode, {masks.MASK: None}),
         "level_zero": Probe("level_zero", variables={masks.MASK: None}),
     }
     if os.environ.get(masks.MASK):
         probes["level_zero_masked"] = Probe("level_zero")
-    try:
-        arguments = {"library": str(find_runtime().library)}
-    except KernelError:
-        return probes
-    return probes | {"sycl": Probe("sycl", arguments, {masks.MASK: None})}
+    sycl = None
+    with suppress(KernelError):
+        sycl = str(find_runtime().library)
+        probes["sycl"] = Probe("sycl", {"library": sycl}, {masks.MASK: None})
+    return probes | {"libraries": Probe("libraries", {"sycl": sycl}, {masks.MASK: None})}
 
 
 def examine(timeout: float) -> Machine:

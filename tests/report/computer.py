@@ -18,7 +18,7 @@ from ds_xpu.report.overview import overview
 from tests.rigs import level_zero
 from tests.rigs.tools import TOOLS, missing, require_path
 
-REAL_PROBES = ("level_zero", "level_zero_masked", "opencl", "sycl")
+REAL_PROBES = ("level_zero", "level_zero_masked", "opencl", "sycl", "libraries")
 TORCH = {"version": "2.13.0+xpu", "xpu_build": True, "xccl": True}
 ALCF = {
     "CCL_PROCESS_LAUNCHER": "pmix",
@@ -40,6 +40,7 @@ class Computer:
         self.cards = []
         self.outcomes = {
             "cpu": Outcome({"name": "Xeon", "flags": ["avx2"], "cpu_set": [0, 1, 2, 3]}),
+            "pidfd": Outcome({"errno": 0}),
             "compilers": Outcome({"cxx": "g++ 12", "sycl": "built in", "libaio": True}),
         }
         self.write("proc/sys/kernel/osrelease", "7.1.0")

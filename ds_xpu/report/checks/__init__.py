@@ -9,6 +9,7 @@ from ds_xpu.report.checks import (
     drivers,
     filters,
     host,
+    libraries,
     nodes,
     pci,
     pytorch,
@@ -24,16 +25,21 @@ _Layers = tuple[Callable[[Machine], Check], ...]
 
 _BUS: _Layers = (pci.devices, pci.resizable_bar, pci.kernel_driver, pci.peer_access)
 _NODES: _Layers = (nodes.present, nodes.access, nodes.by_path)
-_LEVEL_ZERO: _Layers = (drivers.level_zero_loader, drivers.level_zero_driver)
+_LEVEL_ZERO: _Layers = (
+    libraries.libstdcxx,
+    drivers.level_zero_loader,
+    drivers.level_zero_driver,
+    libraries.versions,
+)
 _RUNTIMES: _Layers = (drivers.opencl_driver, sycl.runtime, sycl.adapters)
 _SOFTWARE: _Layers = (
     *(pytorch.imports, pytorch.build, pytorch.devices, pytorch.compute),
-    *(accelerator.imports, accelerator.choice, accelerator.legacy_packages),
+    *(accelerator.imports, accelerator.choice, accelerator.patches, accelerator.legacy_packages),
     *(variables.own_settings, filters.affinity_mask, filters.device_selector, filters.device_order),
     *(variables.opencl_icd, variables.sycl_cache, sycl.library_path),
     *(variables.oneccl, variables.tmpdir),
     *(compilers.cxx, compilers.sycl, compilers.cache),
-    *(host.cpu, host.memory),
+    *(host.cpu, host.memory, host.pidfd),
 )
 
 

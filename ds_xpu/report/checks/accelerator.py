@@ -63,6 +63,24 @@ def choice(machine: Machine) -> Check:
     return Symptom("deepspeed.accelerator", "fail", summary, advice, causes=causes)
 
 
+def patches(machine: Machine) -> Check:
+    outcome = machine.probe("deepspeed")
+    if not outcome.facts.get("ours"):
+        return Check("deepspeed.patches", "skip", "They apply only with ds_xpu's accelerator.")
+    if outcome.problem:
+        return Check("deepspeed.patches", "warn", outcome.problem, "Upgrade ds_xpu.")
+    rows = outcome.facts.get("patches", [])
+    if aside := [row for row in rows if row["stood_aside"]]:
+        summary = " ".join(f"{row['patch']} stands aside: {row['why']}." for row in aside)
+        tested = "; ".join(dict.fromkeys(str(row["tested"]) for row in aside))
+        advice = f"Upgrade ds_xpu, or install what it was tested on: {tested}."
+        return Check("deepspeed.patches", "warn", summary, advice)
+    applied = sum(row["applied"] for row in rows)
+    return Check(
+        "deepspeed.patches", "ok", f"{applied} of {len(rows)} apply, and none stands aside."
+    )
+
+
 def legacy_packages(machine: Machine) -> Check:
     packages = legacy.installed()
     faults = {

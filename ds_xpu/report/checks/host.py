@@ -39,3 +39,19 @@ def memory(machine: Machine) -> Check:
         "visible, the driver can take as much RAM as they have in use.",
         fix("If you meet OUT_OF_RESOURCES, add RAM, avoid offload, or:", NO_PEER_ACCESS),
     )
+
+
+def pidfd(machine: Machine) -> Check:
+    if len(machine.usable(machine.masked_devices)) < 2:
+        return Check("host.pidfd", "skip", "Needed only for collectives between devices.")
+    outcome = machine.probe("pidfd")
+    number = outcome.facts.get("errno")
+    if number == 0:
+        return Check("host.pidfd", "ok", "Ranks can pass each other GPU memory by pidfd.")
+    if machine.in_container:
+        advice = fix("Add this to docker run:", "--cap-add SYS_PTRACE")
+    else:
+        advice = "It needs Linux 5.6 or later, and no seccomp filter against pidfd_getfd."
+    reason = os.strerror(number) if number else outcome.problem
+    summary = f"pidfd_getfd does not work ({reason}), and oneCCL's fallback for it can hang."
+    return Check("host.pidfd", "warn", summary, advice)

@@ -20,4 +20,8 @@ def run() -> Iterator[Facts]:
         "ours": type(accelerator).__module__.startswith("ds_xpu."),
         "backend": accelerator.communication_backend_name(),
         "count": accelerator.device_count(),
+        "step": "trying ds_xpu's patches",
     }
+    from ds_xpu.patches.frame.registry import survey
+
+    yield {"patches": survey()}
