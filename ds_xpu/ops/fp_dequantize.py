@@ -1,0 +1,117 @@
+"""Rows of small floats back to values."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ds_xpu.csrc.kernels.fp_dequantize import PACKS_AT_ONCE, Arguments
+from ds_xpu.csrc.kernels.groups import GPU_CODES_PER_PACK
+from ds_xpu.ops.checks import FLOAT_NAMES, check_count, check_has_memory, check_tensor, readable
+from ds_xpu.ops.dispatch import run
+from ds_xpu.ops.fallback import fp_quantizer as fallback
+from ds_xpu.ops.groups import MAX_GROUPS, Groups, Teams
+from ds_xpu.ops.library import define
+from ds_xpu.ops.minifloat import SCALE_BYTES, Format, check_out, format_named
+from ds_xpu.runtime import kernels
+
+_ELEMENTS_PER_ITEM = PACKS_AT_ONCE * GPU_CODES_PER_PACK
+
+
+def fp_dequantize(
+    rows: Tensor,
+    *,
+    format: str = "e4m3",
+    group_size: int = 512,
+    indexes: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Undoes `fp_quantize`, for `rows` or `rows[indexes]`: each row becomes `group_size` values."""
+    if dtype not in FLOAT_NAMES:
+        raise TypeError(f"dtype must be {' or '.join(map(str, FLOAT_NAMES))}, not {dtype}")
+    _, shape = _checked(rows, out, indexes, format, group_size)
+    if out is None:
+        out = rows.new_empty(shape, dtype=dtype)
+    _FP_DEQUANTIZE(rows, out, indexes, format, group_size)
+    return out
+
+
+def fp_scales(rows: Tensor) -> Tensor:
+    """A copy of each row's scale, in fp32, with a last dimension of one."""
+    check_tensor("rows", rows, [torch.uint8])
+    if not rows.dim() or rows.shape[-1] < SCALE_BYTES:
+        raise ValueError(f"rows has shape {tuple(rows.shape)}, too short to end in a scale")
+    scale_bytes = rows[..., -SCALE_BYTES:].clone(memory_format=torch.contiguous_format)
+    return scale_bytes.view(torch.float32)
+
+
+def _checked(
+    rows: Tensor, out: Tensor | None, indexes: Tensor | None, format: str, group_size: int
+) -> tuple[Format, tuple[int, ...]]:
+    check_tensor("rows", rows, [torch.uint8])
+    check_count("group_size", group_size)
+    coding = format_named(format)
+    if rows.dim() < 2 or rows.shape[-1] != coding.row_bytes(group_size):
+        raise ValueError(
+            f"rows has shape {tuple(rows.shape)}, but {format} in groups of {group_size} "
+            f"has rows of {coding.row_bytes(group_size)} bytes"
+        )
+    slices, *within, row_bytes = rows.shape
+    if indexes is not None:
+        check_tensor("indexes", indexes, [torch.int32, torch.int64], rows.device)
+        if indexes.dim() != 1:
+            raise ValueError(f"indexes has {indexes.dim()} dimensions, but must have one")
+        if rows.numel() // row_bytes > MAX_GROUPS:
+            raise ValueError(f"rows has more than {MAX_GROUPS} rows")
+        slices = indexes.shape[0]
+    shape = (slices, *within, group_size)
+    if out is not None:
+        check_out(out, FLOAT_NAMES, rows.device, math.prod(shape))
+    return coding, shape
+
+
+def _fp_dequantize(
+    rows: Tensor, out: Tensor, indexes: Tensor | None, format: str, group_size: int
+) -> None:
+    coding, _ = _checked(rows, out, indexes, format, group_size)
+    groups = coding.groups(out.numel(), group_size)
+    check_has_memory("out", out)
+    if not groups.number:
+        return
+    if indexes is not None:
+        # The one wait for the device: a kernel could not refuse.
+        for index in torch.stack(indexes.aminmax()).tolist():
+            if not 0 <= index < len(rows):
+                raise IndexError(f"index {index} is out of range for {len(rows)} slices")
+        indexes = readable("indexes", indexes.int())
+    run(_launch, fallback.dequantize, readable("rows", rows), out, indexes, coding, groups)
+
+
+def _fake(rows: Tensor, out: Tensor, indexes: Tensor | None, format: str, group_size: int) -> None:
+    _checked(rows, out, indexes, format, group_size)
+
+
+_FP_DEQUANTIZE = define(
+    "fp_dequantize(Tensor rows, Tensor(a!) values, Tensor? indexes, str format, "
+    "SymInt group_size) -> ()",
+    _fp_dequantize,
+    _fake,
+)
+
+
+def _launch(
+    rows: Tensor, out: Tensor, indexes: Tensor | None, coding: Format, groups: Groups
+) -> None:
+    name = f"fp_dequantize_fp{coding.bits}_{FLOAT_NAMES[out.dtype]}"
+    teams = Teams(rows.device, groups, _ELEMENTS_PER_ITEM)
+    arguments = Arguments(
+        groups=teams.groups,
+        rows=rows,
+        output=out,
+        indexes=indexes,
+        rows_per_slice=math.prod(rows.shape[1:-1]),
+        exponent_bits=coding.exponent_bits,
+        unit=coding.unit,
+    )
+    teams.launch(kernels.load(rows.device, "fp_dequantize", name), arguments)
