@@ -14,7 +14,7 @@ _MODELS = {
     "gpt2": {},
     "llama": _LLAMA,
     "qwen2": _LLAMA,
-    "mixtral": _LLAMA | {"num_local_experts": 4},
+    "mixtral": _LLAMA | {"num_local_experts": 4, "experts_implementation": "eager"},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
     "bert": {"intermediate_size": 48},
     "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 3},
