@@ -47,6 +47,16 @@ class OwnBuilder(Builder):
         return import_module(self.absolute_name())
 
 
+class FloatFormatsBuilder(OwnBuilder):
+    @classmethod
+    def get_default_quant_dtype(cls) -> Any:
+        return cls().load().get_default_quant_dtype()
+
+    @classmethod
+    def get_quant_range(cls, q_bits: int | None = None) -> float:
+        return cls().load().get_quant_range(q_bits)
+
+
 class FlashAttentionAdapter(Builder):
     def load(self, verbose: bool = False) -> Any:
         """The stock builder's load() takes no `verbose`, which DeepSpeed's callers pass."""
@@ -96,7 +106,8 @@ class NotImplementedBuilder(Builder):
 def make_builder_class(class_name: str) -> type[Builder]:
     op = OPS.get(class_name) or NotImplementedBuilder.op._replace(name=class_name)
     bases = {"ds_xpu": OwnBuilder, "deepspeed": HostBuilder, "unavailable": NotImplementedBuilder}
-    base = FlashAttentionAdapter if op.name == "flash_attn" else bases[op.provider]
+    special = {"flash_attn": FlashAttentionAdapter, "fp_quantizer": FloatFormatsBuilder}
+    base = special.get(op.name, bases[op.provider])
     return type(class_name, (base,), {"op": op, "NAME": op.name})
 
 

@@ -45,6 +45,7 @@ _ALL = [
     _kernel("FusedLambBuilder", "fused_lamb"),
     _kernel("FusedLionBuilder", "fused_lion"),
     _kernel("QuantizerBuilder", "quantizer"),
+    _kernel("FPQuantizerBuilder", "fp_quantizer"),
     _on_torch("RandomLTDBuilder", "random_ltd", "gather and scatter"),
     _on_torch("InferenceBuilder", "transformer_inference", _LAYERS),
     _on_torch("TransformerBuilder", "transformer", _LAYERS),
@@ -64,9 +65,6 @@ _ALL = [
     unavailable("ShareMemCommBuilder", "deepspeed_shm_comm", _TORCH_COLLECTIVES),
     unavailable("CustomCollectiveBuilder", "custom_collective", _TORCH_COLLECTIVES),
     unavailable("DeepCompileBuilder", "dc", 'turn "deepcompile" off and call engine.compile()'),
-    unavailable(
-        "FPQuantizerBuilder", "fp_quantizer", 'use bf16 weights, or "zero_quantized_weights"'
-    ),
     unavailable("FusedGLUBuilder", "fused_glu", "use torch.nn.functional.silu(gate) * up"),
     unavailable("GDSBuilder", "gds", 'set "use_gds" to false, so that NVMe goes through async_io'),
     unavailable("InferenceCoreBuilder", "inference_core_ops", _NO_FASTGEN),

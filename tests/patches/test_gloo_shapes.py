@@ -7,7 +7,7 @@ import pytest
 from tests.rigs.launch import launch
 
 
-@pytest.mark.parametrize("device", ["host"])
+@pytest.mark.parametrize("device", ["host", "xpu"])
 def test_only_the_number_of_elements_matters(device):
     run = launch(
         Path(__file__).parent / "jobs" / "gloo_shapes.py", device=device, launcher="torchrun"

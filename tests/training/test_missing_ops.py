@@ -13,7 +13,6 @@ REMEDIES = {
     "no libaio": "Install libaio-dev",
     "no compiler": "absent-g++ is not on PATH. Install g++",
     "GPUDirect Storage": "GDS currently only supported for CUDA",
-    "FP8 weights": "use bf16 weights",
 }
 
 

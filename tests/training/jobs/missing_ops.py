@@ -7,21 +7,15 @@ from unittest.mock import patch
 
 import deepspeed
 import torch
-from deepspeed.linear import OptimizedLinear, QuantizationConfig
 
 from tests.rigs.worker import run_scenarios
 from tests.training.example_runs import shipped_config
 from tests.training.jobs.start import start_distributed
 
 
-def initialize(config, model=None, **variables):
+def initialize(config, **variables):
     with patch.dict(os.environ, variables):
-        deepspeed.initialize(model=model or torch.nn.Linear(8, 8), config=config)
-
-
-def fp8_weights():
-    layer = OptimizedLinear(512, 512, quantization_config=QuantizationConfig())
-    initialize(shipped_config("zero2"), layer)
+        deepspeed.initialize(model=torch.nn.Linear(8, 8), config=config)
 
 
 def deepcompile_traceback():
@@ -47,7 +41,6 @@ ATTEMPTS = {
     "no libaio": lambda: initialize(nvme, CFLAGS="-nostdinc"),
     "no compiler": lambda: initialize(shipped_config("zero2_offload"), CXX="absent-g++"),
     "GPUDirect Storage": lambda: initialize(nvme | {"aio": {"use_gds": True}}),
-    "FP8 weights": fp8_weights,
 }
 
 start_distributed()
