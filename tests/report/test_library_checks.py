@@ -1,11 +1,11 @@
-"""Faults of the system's libraries and of a container's filters, each made for real."""
+"""Faults of the system's libraries, a container's filters, the cache and the patches."""
 
 import subprocess
 
 import pytest
 
 from ds_xpu.report.children import Outcome, Probe, run_probe
-from tests.report.computer import TORCH, check_of, complaints
+from tests.report.computer import TORCH, check_of, complaints, rows_of
 from tests.rigs.level_zero import A770, MAX_1550
 
 # What Docker's profile does without SYS_PTRACE: pidfd_getfd fails with EPERM, in this process only.
@@ -72,3 +72,24 @@ def test_a_container_that_forbids_pidfd(computer):
     assert complaints(report) == {"host.pidfd": "warn"}
     check = check_of(report, "host.pidfd")
     assert "not permitted" in check.summary and "--cap-add SYS_PTRACE" in check.fix
+
+
+def test_a_kernel_cache_that_others_may_write(computer):
+    computer.plug(A770)
+    folder = computer.write("cache/a.spv").parent
+    folder.chmod(0o777)
+    computer.set(DS_XPU_CACHE=folder)
+    report = computer.report()
+    assert complaints(report) == {"compiler.cache": "warn"}
+    subprocess.run(["bash", "-c", check_of(report, "compiler.cache").fix.splitlines()[1]])
+    assert complaints(computer.report()) == {}
+
+
+def test_a_patch_that_stands_aside(computer):
+    computer.plug(A770)
+    row = {"patch": "p", "applied": False, "stood_aside": True, "why": "it moved", "tested": "X 1"}
+    facts = computer.examine().probe("deepspeed").facts | {"patches": [row]}
+    computer.outcomes["deepspeed"] = Outcome(facts)
+    report = computer.report()
+    assert complaints(report) == {"deepspeed.patches": "warn"}
+    assert rows_of(report, "patches") == [{"patch": "p", "applied": False, "why": "it moved"}]

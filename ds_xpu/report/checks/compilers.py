@@ -2,15 +2,18 @@
 
 import os
 import re
+import shlex
 from contextlib import suppress
 
 from ds_xpu import settings
 from ds_xpu.report.checks.blame import Symptom
 from ds_xpu.report.findings import Check, Status, fix
 from ds_xpu.report.machine import Machine
+from ds_xpu.runtime.cache import folder_distrust
 from ds_xpu.runtime.install import find_runtime
 
 _EFFECT = "Kernels that are not yet in the cache cannot be built"
+_OWN_CACHE = 'export DS_XPU_CACHE="/tmp/ds_xpu-$USER"'
 _ELSEWHERE = "or fill a shared cache from a node that has one (ds_xpu_report --build):"
 
 
@@ -49,16 +52,25 @@ def sycl(machine: Machine) -> Check:
 
 def cache(machine: Machine) -> Check:
     folder = settings.cache_dir()
+    if reason := folder_distrust():
+        summary = f"The kernel cache {folder} is not used, so every run compiles again: {reason}."
+        advice = fix(
+            "Close it to others, or choose a folder of your own:",
+            f"chmod go-w {shlex.quote(str(folder))}",
+            _OWN_CACHE,
+        )
+        return Check("compiler.cache", "warn", summary, advice)
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if _has_kernels() or (nearest.is_dir() and os.access(nearest, os.W_OK)):
         return Check("compiler.cache", "ok", str(folder))
     summary = f"The kernel cache {folder} cannot be written, so every run compiles again."
-    advice = fix("Choose another folder:", 'export DS_XPU_CACHE="/tmp/ds_xpu-$USER"')
+    advice = fix("Choose another folder:", _OWN_CACHE)
     return Check("compiler.cache", "warn", summary, advice)
 
 
 def _has_kernels() -> bool:
-    return os.access(settings.cache_dir(), os.R_OK) and any(settings.cache_dir().glob("*.spv"))
+    folder = settings.cache_dir()
+    return os.access(folder, os.R_OK) and not folder_distrust() and any(folder.glob("*.spv"))
 
 
 def _without_kernels() -> Status:
