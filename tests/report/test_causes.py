@@ -14,12 +14,13 @@ from ds_xpu import settings
 from ds_xpu.cluster import masks
 from ds_xpu.report.cli import main
 from ds_xpu.report.explain import BLOCK_SIZE, explain
-from ds_xpu.report.explain.catalog import clues, signatures
+from ds_xpu.report.explain.catalog import clues, signatures, tomllib
 from ds_xpu.report.explain.result_codes import name_numbers
 from ds_xpu.report.redaction import redact
 from tests.rigs.tools import TOOLS, require_path
 
 LOGS = Path(__file__).with_name("logs")
+LATER_REPORTS = tomllib.loads((LOGS / "later-reports.toml").read_text())
 LOST = "RuntimeError: level_zero backend failed with error: 20 (UR_RESULT_ERROR_DEVICE_LOST)\n"
 LAUNCHER = "[2026-01-02 03:04:05,678] [ERROR] [launch.py:341] ['python', 'train.py'] exits with return code = {}\n"  # noqa: E501
 
@@ -73,6 +74,13 @@ def test_public_report(name, check_id, words, capsys):
     main(["explain", str(LOGS / f"{name}.log")])
     assert words in capsys.readouterr().out
     assert ids((LOGS / f"{name}.log").read_text())[0][0] == f"log.{check_id}"
+
+
+@pytest.mark.parametrize("thread", LATER_REPORTS)
+def test_later_public_report(thread):
+    report = LATER_REPORTS[thread]
+    failure = explained(report["log"]).first_failure
+    assert failure.id != "log.ds-xpu-error" and report.get("answer", "") in str(failure)
 
 
 def test_causes_are_a_new_field_beside_the_old_ones(run_json):
@@ -246,6 +254,17 @@ def test_a_complaint_counts_only_if_the_job_then_died():
 def test_an_error_that_the_job_outlived_is_a_warning():
     log = a_traceback("hub.py", "OSError: offline") + "Process 12 exits successfully.\n"
     assert ids(log) == [("log.last-error", "warn")]
+
+
+def test_a_known_error_that_the_job_outlived_is_no_failure():
+    log = "XPU out of memory. Tried to allocate 2.00 GiB\n{'train_runtime': 12.3}\n"
+    assert ids(log) == [("log.unknown", "skip")]
+    assert ids(log + "RuntimeError: " + log.splitlines()[0]) == [("log.out-of-memory", "fail")]
+
+
+def test_an_old_exception_does_not_hide_a_crash():
+    log = a_traceback("hub.py", "OSError: offline") + "step\n" * 500 + "Segmentation fault\n"
+    assert ids(log) == [("log.crash", "fail"), ("log.last-error", "warn")]
 
 
 def raised_by(function, *arguments):

@@ -43,7 +43,10 @@ def _in_order(found: Scan) -> list[Sighting]:
 
 def _worth_reporting(found: Scan) -> list[Sighting]:
     """Known errors, then any other, then their aftermath. Failures lead."""
-    ordered = _in_order(found)
+    ordered = []
+    for seen in _in_order(found):
+        outlived = not seen.signature.fatal_warning and found.finished_after(seen.line)
+        ordered.append(replace(seen, status="warn") if outlived else seen)
     if unknown := unexplained_error(found):
         ordered.append(unknown)
     kept: list[Sighting] = []
@@ -65,7 +68,7 @@ def _diagnose(seen: Sighting, found: Scan) -> Diagnosis:
     causes = rank_causes(signature, found.clue_lines)
     summary, advice = signature.summary, signature.fix
     if seen.status != signature.status and signature.phrases:
-        summary += " The log has it only as a warning."
+        summary += " The job may have gone on after it."
     if causes and not advice:
         advice = causes[0].fix
         summary += f" The likeliest of {count(len(causes), 'cause')}: {causes[0].summary}"

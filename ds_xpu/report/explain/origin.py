@@ -8,20 +8,21 @@ from importlib.util import find_spec
 from pathlib import Path
 
 PACKAGES = ("ds_xpu", "deepspeed")
-# Not a user's own script, in a folder that happens to have the package's name.
 _IN_A_PACKAGE = re.compile(rf".*/({'|'.join(PACKAGES)})/(.+)\.py:\d+")
 _WORDS_IN_A_RUN = 3
 _FILES_PARSED = 6
-_SHORTEST_MESSAGE = 24
+# Fewer, and it may be anyone's: "module X has no attribute Y".
+_FEWEST_FIXED_WORDS = 5
 
 
 def origin(message: str, frame: str) -> tuple[str, str] | None:
     """The package that raised the error, and its FILE:LINE."""
     if inside := _IN_A_PACKAGE.fullmatch(frame):
         folder = _folder(inside[1])
+        # Not a user's own script, in a folder that happens to have the package's name.
         if "-packages/" in frame or (folder and (folder / f"{inside[2]}.py").exists()):
             return inside[1], frame[inside.start(1) :]
-    for package in PACKAGES:
+    for package in () if frame else PACKAGES:
         if (folder := _folder(package)) and (place := _raised_in(folder, message)):
             return package, place
     return None
@@ -40,7 +41,8 @@ def _raised_in(folder: Path, message: str) -> str | None:
     scored = ((sum(run in source for run in runs), path, source) for path, source in sources)
     for score, path, source in heapq.nlargest(_FILES_PARSED, scored):
         for line, pieces in _messages(source) if score else ():
-            if sum(map(len, pieces)) >= _SHORTEST_MESSAGE and _holds_in_order(message, pieces):
+            is_distinct = len(re.findall(r"\w+", " ".join(pieces))) >= _FEWEST_FIXED_WORDS
+            if is_distinct and _holds_in_order(message, pieces):
                 return f"{path.relative_to(folder.parent)}:{line}"
     return None
 

@@ -1,6 +1,7 @@
 """Level Zero's result codes by number, which is all that Triton and torch's telemetry print."""
 
 import re
+import string
 
 # From ze_api.h: the first number of each run, then the names without ZE_RESULT_.
 _RUNS = {
@@ -31,19 +32,20 @@ _NAMES = {
     for number, name in enumerate(names.split(), first)
     for form in (b"%x", b"%d")
 }
-_STARTS = {case(number[:-2]) for number in _NAMES for case in (bytes.lower, bytes.upper)}
-_NUMBER = re.compile(rb"(?:%s)\w\w\b" % b"|".join(_STARTS))
+_NUMBER = re.compile(rb"7[0-9a-fA-F]{7}\b|1879\d{6}\b|2[01]\d{8}\b")
 # Elsewhere, such a number is an address or a count.
 _LEAD = re.compile(
     rb"(?:(?i:error|fail|\brc\b|result|return|level.zero|\bL0\b)|\bzes?[A-Z])[^\r\n]*(?:\W|0x)\Z"
 )
 _LONGEST_LEAD = 80
+_SHAPES = dict.fromkeys(string.hexdigits, "0") | {".": "."}
+_TO_SHAPE = bytes(ord(_SHAPES.get(chr(byte), " ")) for byte in range(256))
 
 
 def name_numbers(text: bytes) -> bytes:
     """The text with the name of each code after its number."""
-    # Looking for plain text first is several times faster than the pattern.
-    return _NUMBER.sub(_with_name, text) if any(start in text for start in _STARTS) else text
+    # Most text has no number of eight digits, and seeing that is much faster than the pattern.
+    return _NUMBER.sub(_with_name, text) if b" 00000000" in text.translate(_TO_SHAPE) else text
 
 
 def _with_name(number: re.Match[bytes]) -> bytes:

@@ -27,6 +27,12 @@ class Scan:
     # The latest of each kind, oldest first: every rank repeats one error with its own numbers.
     errors: dict[frozenset[bytes], Error] = field(default_factory=dict)
 
+    def finished_after(self, line: int) -> bool:
+        """Whether training came to its end, with no trouble from then on."""
+        troubles = [error.line for error in self.errors.values()]
+        troubles += (seen.line for seen in self.sightings.values() if seen.status == "fail")
+        return self.clue_lines.get("finished", 0) > max([line, *troubles])
+
 
 def scan(blocks: Iterable[Block]) -> Scan:
     found = Scan()

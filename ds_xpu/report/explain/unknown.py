@@ -9,6 +9,7 @@ from ds_xpu.report.findings import Status, fix
 from ds_xpu.report.redaction import redact_foreign
 
 _LONGEST_QUOTE = 400
+_DEATHS, _LINES_TO_DIE = {"log.crash", "log.killed"}, 100
 _ANSWERS = {
     "ds_xpu": (
         "log.ds-xpu-error",
@@ -51,8 +52,9 @@ def unexplained_error(found: Scan) -> Sighting | None:
         where = f", at {redact_foreign(error.frame)}" if error.frame else ""
         check_id, summary = "log.last-error", f"The last error is not a known one{where}: {text}"
         advice = _TRY_THE_CPU if error.is_exception else _READ_ON
-    survived = not died and found.clue_lines.get("finished", 0) > error.line
-    status: Status = "warn" if survived else "fail"
+    # The job lived on if it finished, or if it died only long afterwards.
+    stale = any(found.sightings[each].line > error.line + _LINES_TO_DIE for each in died & _DEATHS)
+    status: Status = "warn" if stale or found.finished_after(error.line) else "fail"
     signature = Signature(check_id, (), summary, advice, (), status, lasting=True)
     return Sighting(signature, status, error.line, text)
 
