@@ -16,7 +16,7 @@ DS_XPU_INLINE AdamValues<N> adam_update(const AdamFactors& f, AdamValues<N> old,
   const auto m = f.beta1 * old.exp_avg + f.one_minus_beta1 * g;
   const auto v = f.beta2 * old.exp_avg_sq + f.one_minus_beta2 * g * g;
   const auto change =
-      f.step_size * m / (sycl::sqrt(v) * f.inverse_root_c2 + f.eps) + f.lr_times_decay * decaying;
+      over_root(f.step_size * m, v, f.inverse_root_c2, f.eps) + f.lr_times_decay * decaying;
   return {old.param - change, m, v};
 }
 

@@ -43,6 +43,17 @@ struct LoneGradient {
   DS_XPU_INLINE void publish(int /*at*/, Stored /*weights*/) const {}
 };
 
+// x / (sqrt(y) * scale + offset). Arc A-series emulates an exact root or quotient in about 80
+// instructions, so the GPU layout takes the hardware's own, which are right to about one bit.
+template <int N>
+DS_XPU_INLINE Floats<N> over_root(Floats<N> x, Floats<N> y, float scale, float offset) {
+  if constexpr (kCpuLayout) return x / (sycl::sqrt(y) * scale + offset);
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    x[i] *= sycl::native::recip(sycl::native::sqrt(float(y[i])) * scale + offset);
+  return x;
+}
+
 // Weight decay takes this of a weight, so that an infinite one, as in a mask, does not become NaN.
 template <int N>
 DS_XPU_INLINE Floats<N> finite(Floats<N> values) {

@@ -34,6 +34,19 @@ def check_has_memory(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} has no memory of its own: pass the plain local tensor")
 
 
+def check_plain(
+    name: str,
+    tensor: torch.Tensor,
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """For a tensor that a kernel takes by its address alone."""
+    check_tensor(name, tensor, dtypes, device)
+    check_has_memory(name, tensor)
+    if not tensor.is_contiguous() or tensor.is_neg():
+        raise ValueError(f"{name} must be contiguous, and not a negated view")
+
+
 def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's values, laid out in order."""
     check_has_memory(name, tensor)

@@ -1,22 +1,19 @@
 """AdamW whose bf16 weights and moments are rounded stochastically, so that small updates count."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ds_xpu import ops
+from ds_xpu.ops.library import never_compiled, off_dispatcher
+from ds_xpu.ops.partition import Partition
+from ds_xpu.optim.batch import factors_for, step_counter, steps_taken
+from ds_xpu.optim.moments import TORCH_NAMES, LikeWeights, Moments, State
+from ds_xpu.optim.plan import Plan, first_seed
 
-_DTYPES = (torch.float32, torch.bfloat16)
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _UNSUPPORTED_OPTIONS = ("amsgrad", "capturable", "differentiable")
-_SEED_MULTIPLIER = 0x9E3779B97F4A7C15
-
-# A parameter, its gradient, its state if it has any, and the seed of its noise.
-_Member = tuple[Tensor, Tensor, dict[str, Tensor] | None, int]
 
 
 class AdamW(torch.optim.Optimizer):
@@ -25,6 +22,9 @@ class AdamW(torch.optim.Optimizer):
     The rounding noise is a function of `seed`, the step and the element's place in the optimizer.
     `foreach` and `fused` only choose among torch's implementations, so they are ignored.
     """
+
+    _moments: Moments = LikeWeights()
+    _plan: Plan | None = None
 
     def __init__(
         self,
@@ -64,100 +64,61 @@ class AdamW(torch.optim.Optimizer):
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=False):
             _check_options(self.defaults | saved)
             for key, param in zip(saved["params"], group["params"], strict=False):
-                _check_saved_state(state_dict["state"].get(key), param)
+                if state := state_dict["state"].get(key):
+                    self._check_saved_state(state, param)
         seeds = [group["seed"] for group in self.param_groups]
-        super().load_state_dict(state_dict)
+        self._restore(state_dict)
         for group, seed in zip(self.param_groups, seeds, strict=True):
             # torch's AdamW saves no seed.
             group.update(self.defaults | {"seed": seed} | group)
         for state in self.state.values():
             if "step" in state:
-                # A counter left on the device would make every step wait for it.
-                state["step"] = _step_counter(int(state["step"]))
+                state["step"] = step_counter(steps_taken(state))
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-
-        # Every parameter is checked before any is changed.
-        plans = [self._plan(index, group) for index, group in enumerate(self.param_groups)]
-        for group, plan in zip(self.param_groups, plans, strict=True):
-            for (_, _, steps_taken), members in plan.items():
-                self._update(group, members, int(steps_taken) + 1)
+        self._update()
         return loss
 
-    def _plan(
-        self, group_index: int, group: dict[str, Any]
-    ) -> dict[tuple[int, torch.dtype, float], list[_Member]]:
-        """The parameters that can share a launch, by device, dtype and steps taken."""
-        launches = defaultdict(list)
-        group_seed = (group["seed"] * _SEED_MULTIPLIER + group_index) * _SEED_MULTIPLIER % 2**63
-        # Frozen parameters are counted too, so freezing one leaves the others' noise alone.
-        for seed, param in enumerate(group["params"], group_seed):
-            if (grad := param.grad) is None:
-                continue
-            if grad.layout is not torch.strided:
-                raise TypeError("AdamW does not take sparse gradients. Use torch.optim.SparseAdam.")
-            state = self.state.get(param)
-            key = (param.get_device(), param.dtype, state["step"].item() if state else 0.0)
-            launches[key].append((param, grad, state, seed % 2**63))
-        for _, dtype, _ in launches:
-            _check_trainable(dtype)
-        return launches
+    @off_dispatcher
+    def step_partition(self, group: dict[str, Any], partition: Partition) -> None:
+        """For the fused ZeRO step: `step()` on one flat master, without its hooks."""
+        master, moments = partition.master, self._moments
+        state = moments.fitted(master, self.state.get(master, {}))
+        step = steps_taken(state) + 1
+        tensors = (state[name] for name in moments.names)
+        moments.update_partition(
+            partition, *tensors, factors_for(group, step), first_seed(group, 0)
+        )
+        self.state[master].clear()
+        self.state[master].update(state, step=step_counter(step))
 
-    def _update(self, group: dict[str, Any], members: list[_Member], step: int) -> None:
-        params, grads, known_states, seeds = zip(*members, strict=True)
-        states = [
-            state or self._new_state(param)
-            for param, state in zip(params, known_states, strict=True)
-        ]
-        if group["maximize"]:
-            grads = torch._foreach_neg(grads)
+    @never_compiled
+    def _update(self) -> None:
+        # A step that fails drops the plan, and with it the gradients that it holds.
+        plan, self._plan = self._plan, None
+        if not (plan and plan.serves(self.param_groups, self.state)):
+            plan = Plan(self.param_groups, self.state, self._moments)
+        plan.run(self.param_groups)
+        self._plan = plan
 
-        def launch(grads: Sequence[Tensor]) -> None:
-            ops.adam_step(
-                params,
-                grads,
-                [state["exp_avg"] for state in states],
-                [state["exp_avg_sq"] for state in states],
-                lr=float(group["lr"]),
-                betas=(float(group["betas"][0]), float(group["betas"][1])),
-                eps=group["eps"],
-                step=step,
-                weight_decay=group["weight_decay"],
-                rounding_seeds=seeds if params[0].dtype == torch.bfloat16 else None,
-            )
+    def _restore(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
 
-        try:
-            launch(grads)
-        except (TypeError, ValueError):
-            # Nothing was written. The model may have been moved or cast since the last step, or
-            # the state loaded from another layout. Looking for that first would double host time.
-            for param, state in zip(params, states, strict=True):
-                state.update({name: _laid_out_like(param, state[name]) for name in _MOMENTS})
-            launch(list(map(_laid_out_like, params, grads)))
-        # A tensor, which torch would otherwise make anew for each counter.
-        torch._foreach_add_([state["step"] for state in states], _step_counter(1), alpha=1)
-
-    def _new_state(self, param: Tensor) -> dict[str, Tensor]:
-        moments = {name: torch.zeros_like(param) for name in _MOMENTS}
-        self.state[param].update(step=_step_counter(0), **moments)
-        return self.state[param]
-
-
-def _step_counter(steps_taken: int) -> Tensor:
-    return torch.tensor(steps_taken, dtype=torch.float32, device="cpu")
-
-
-def _laid_out_like(param: Tensor, tensor: Tensor) -> Tensor:
-    """The kernel pairs elements by their place in memory."""
-    alike = (tensor.dtype, tensor.device) == (param.dtype, param.device)
-    if alike and tensor.stride() == param.stride():
-        return tensor
-    return torch.empty_like(param).copy_(tensor)
+    def _check_saved_state(self, state: State, param: Tensor) -> None:
+        if "moment_codes" in state and "exp_avg" not in state:
+            raise ValueError("This is AdamW8bit's state. Load its adamw_state_dict() instead.")
+        if missing := {"step", *TORCH_NAMES} - state.keys():
+            raise ValueError(f"This is not AdamW's state: it has no {', '.join(sorted(missing))}.")
+        for name in TORCH_NAMES:
+            if state[name].shape != param.shape:
+                raise ValueError(
+                    f"The saved {name} has shape {tuple(state[name].shape)}, and its parameter "
+                    f"{tuple(param.shape)}. The state belongs to another model or parameter order."
+                )
 
 
 def _check_options(group: dict[str, Any]) -> None:
@@ -171,24 +132,3 @@ def _check_options(group: dict[str, Any]) -> None:
     for name in _UNSUPPORTED_OPTIONS:
         if group[name]:
             raise ValueError(f"ds_xpu.optim.AdamW lacks {name}=True. Use torch.optim.AdamW for it.")
-
-
-def _check_trainable(dtype: torch.dtype) -> None:
-    if dtype not in _DTYPES:
-        raise TypeError(
-            f"ds_xpu.optim.AdamW trains float32 and bfloat16 parameters, not {dtype}. "
-            "Cast the model to one of them, or use torch.optim.AdamW."
-        )
-
-
-def _check_saved_state(state: dict[str, Any] | None, param: Tensor) -> None:
-    if not state:
-        return
-    if missing := {"step", *_MOMENTS} - state.keys():
-        raise ValueError(f"This is not AdamW's state: it has no {', '.join(sorted(missing))}.")
-    for name in _MOMENTS:
-        if state[name].shape != param.shape:
-            raise ValueError(
-                f"The saved {name} has shape {tuple(state[name].shape)}, and its parameter "
-                f"{tuple(param.shape)}. The state belongs to another model or parameter order."
-            )

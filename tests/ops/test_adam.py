@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -191,6 +193,81 @@ def test_autograd_notices_a_weight_that_changed():
     adam_step(*tensors, **HYPER)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("decoupled", [False, True])
+@pytest.mark.parametrize("weight_decay", [0.0, 0.1])
+def test_an_infinite_weight_stays_as_in_torch(running, decoupled, weight_decay):
+    ours = on_device(state(3))
+    ours[0][0][1] = -math.inf
+    with running("adam"):
+        adam_step(*ours, **HYPER, weight_decay=weight_decay * decoupled, decoupled=decoupled)
+    assert ours[0][0].cpu().isfinite().tolist() == [True, False, True]
+    assert ours[0][0][1] == -math.inf
+
+
+@pytest.mark.parametrize(
+    "windows", [[(0, 10**5)] * 3, [(0, 60000), (70000, 10**5), (50000, 80000), (1, 9)]], ids=str
+)
+def test_parameters_that_share_memory_are_updated_in_their_order(running, windows):
+    def run(calls):
+        shared = randn(10**5).to(DEVICE)
+        rows = [
+            [shared[start:end], *(t.to(DEVICE) for t in state(end - start, seed=seed)[1:])]
+            for seed, (start, end) in enumerate(windows)
+        ]
+        for call in calls(rows):
+            adam_step(*zip(*call, strict=True), **HYPER, weight_decay=5.0)
+        return shared
+
+    with running("adam"):
+        together = run(lambda rows: [rows])
+    torch.testing.assert_close(together, run(lambda rows: [[row] for row in rows]))
+
+
+def test_a_shared_gradient_costs_no_second_launch():
+    lists = [[tensor, tensor.clone()] for [tensor] in on_device(state(8))]
+    lists[1][1] = lists[1][0]
+    counts = launch_counts()
+    adam_step(*lists, **HYPER)
+    assert launch_counts() - counts == {"adam_fp32": 1}
+
+
+def test_a_gradient_that_straddles_its_own_parameter_is_refused():
+    buffer, (_, _, m, v) = torch.ones(9, device=DEVICE), on_device(state(8))
+    with pytest.raises(ValueError, match="parameter 0 partly overlap"):
+        adam_step([buffer[:8]], [buffer[1:]], m, v, **HYPER)
+
+
+@pytest.mark.parametrize("role", range(4))
+def test_a_view_with_the_negative_bit_counts_as_negated(running, role):
+    before = state(40)
+    after = on_device(before)
+    adam_step(*after, **HYPER)  # leaves a plan for these addresses
+    for [tensor], values in zip(after, before, strict=True):
+        tensor.copy_(values)
+    after[role] = [torch._neg_view(after[role][0].neg_())]
+    with running("adam"):
+        adam_step(*after, **HYPER)
+    for at, exact in zip((0, 2, 3), reference(before, **HYPER), strict=True):
+        assert_rounded(after[at][0].resolve_neg(), exact)
+
+
+def test_a_kept_plan_notices_what_changed_at_the_same_address():
+    lists = [[torch.ones(4, 4, device=DEVICE) for _ in range(2)] for _ in range(4)]
+    adam_step(*lists, **HYPER)
+    grad = lists[1][1]
+    for spoiled in (grad[:3], grad.t(), grad.view(torch.int32)):
+        lists[1][1] = spoiled
+        with pytest.raises((TypeError, ValueError), match=r"grads\[1\]"):
+            adam_step(*lists, **HYPER)
+        lists[1][1] = grad
+        adam_step(*lists, **HYPER)
+
+    lists[1][1] = -grad
+    before = [column[1].cpu().clone() for column in lists]
+    adam_step(*lists, **HYPER)
+    assert_rounded(lists[2][1], reference(before, **HYPER)[1])
 
 
 @pytest.mark.huge

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 from pathlib import Path
 
 import pytest
@@ -204,6 +205,125 @@ def test_memory_layout_does_not_change_the_result():
     assert_close(run(AdamW), run(torch.optim.AdamW))
 
 
+def strided():
+    return [torch.ones(3), torch.arange(24.0).view(4, 6)[:, ::2]]
+
+
+def tied():
+    shared = torch.linspace(-1, 1, 10**5)
+    return [shared, shared.detach()]
+
+
+def listed_twice():
+    return [torch.linspace(-1, 1, 10**5)] * 2
+
+
+def negated():
+    return [torch._neg_view(torch.arange(5.0))]
+
+
+def masked():
+    return [torch.tensor([0, -torch.inf, 1]), torch.ones(()), torch.ones(0)]
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("make", [strided, tied, listed_twice, negated, masked])
+def test_odd_parameters_train_as_in_torch(make):
+    def run(optimizer_class):
+        groups = [{"params": [torch.ones(2)]}, {"params": make()}]
+        optimizer = optimizer_class(groups, lr=0.1, weight_decay=0.5)
+        return train(optimizer, range(3)), optimizer.state_dict()["state"]
+
+    assert_close(run(AdamW), run(torch.optim.AdamW))
+
+
+def negate_lazily(optimizer, params):
+    params[0].grad = torch._neg_view(params[0].grad)
+
+
+def transpose_gradient(optimizer, params):
+    params[0].grad = params[0].grad.t()
+
+
+def drop_gradient(optimizer, params):
+    params[0].grad = None
+
+
+def rewind_in_place(optimizer, params):
+    optimizer.state[params[0]]["step"].fill_(1)
+
+
+def replace_counter(optimizer, params):
+    optimizer.state[params[1]]["step"] = torch.tensor(40.0)
+
+
+def replace_moment(optimizer, params):
+    optimizer.state[params[1]]["exp_avg"] = torch.ones(6, 6)
+
+
+def forget_one(optimizer, params):
+    optimizer.state[params[0]] = {}
+
+
+def forget_all(optimizer, params):
+    optimizer.state.clear()
+
+
+def move_weights(optimizer, params):
+    params[1].data = params[1].data + 1
+
+
+def reorder(optimizer, params):
+    optimizer.param_groups[0]["params"].reverse()
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        *(negate_lazily, transpose_gradient, drop_gradient, rewind_in_place, replace_counter),
+        *(replace_moment, forget_one, forget_all, move_weights, reorder),
+    ],
+)
+def test_a_kept_plan_follows_what_changes_between_steps(meddle):
+    def run(optimizer_class):
+        optimizer = optimizer_class(parameters(*[torch.float32] * 2, shape=(6, 6)), lr=0.1)
+        params = train(optimizer, range(3))
+        meddle(optimizer, params)
+        optimizer.step()
+        return train(optimizer, range(3, 5)), optimizer.state_dict()["state"]
+
+    assert_close(run(AdamW), run(torch.optim.AdamW))
+
+
+def test_the_plan_is_kept_and_keeps_no_gradient_or_moment_alive():
+    optimizer = AdamW(parameters(BF16, BF16))
+    params = train(optimizer, [0])
+    plan = optimizer._plan
+    train(optimizer, [1, 2])
+    assert optimizer._plan is plan
+    held = [weakref.ref(params[0].grad), weakref.ref(optimizer.state[params[0]]["exp_avg"])]
+    optimizer.zero_grad()
+    optimizer.state.clear()
+    assert [reference() for reference in held] == [None, None]
+
+
+def test_steps_count_and_noise_varies_past_2_to_the_24():
+    weight = ones(BF16)
+    weight.grad = torch.ones_like(weight)
+    optimizer = AdamW([weight])
+    optimizer.step()
+    optimizer.state[weight]["step"].fill_(2**24 - 2)
+    outcomes = set()
+    for _ in range(5):
+        weight.data.fill_(1)
+        for name in ("exp_avg", "exp_avg_sq"):
+            optimizer.state[weight][name].fill_(1)
+        optimizer.step()
+        outcomes.add(tuple(weight.tolist()))
+    optimizer.load_state_dict(saved_and_loaded(optimizer.state_dict()))
+    assert (int(optimizer.state[weight]["step"]), len(outcomes)) == (2**24 + 3, 5)
+
+
 def test_the_closure_runs_with_gradients_on():
     weight = ones(torch.float32, 3)
 
@@ -239,14 +359,16 @@ def test_a_bad_option_is_named(option):
         AdamW([{"params": parameters(BF16), **option}])
 
 
-@pytest.mark.parametrize("cause", ["float16", "float64", "sparse"])
+@pytest.mark.parametrize("cause", ["float16", "float64", "sparse", "expanded"])
 def test_a_parameter_that_cannot_be_trained_stops_the_step_before_any_change(cause):
     good = ones(torch.float32)
-    bad = ones(torch.float32 if cause == "sparse" else getattr(torch, cause))
+    bad = ones(getattr(torch, cause) if "float" in cause else torch.float32)
+    if cause == "expanded":
+        bad = torch.ones(1).expand(4096)
     good.grad = torch.ones_like(good)
     bad.grad = good.grad.to_sparse() if cause == "sparse" else torch.ones_like(bad)
     optimizer = AdamW([{"params": [good]}, {"params": [bad]}])
-    with pytest.raises(TypeError, match=cause):
+    with pytest.raises(ValueError if cause == "expanded" else TypeError, match=cause):
         optimizer.step()
     assert (good == 1).all() and not optimizer.state
 

@@ -6,6 +6,12 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import ds_xpu
 from ds_xpu.runtime.kernels import launch_counts
@@ -41,6 +47,22 @@ def under_ddp():
         losses.append(loss.item())
     weights = torch.cat([param.flatten() for param in model.parameters()]).tolist()
     return {"losses": losses, "weights": weights, "kernels": launch_counts() - before}
+
+
+def under_fsdp2(optimizer_class):
+    before = launch_counts()
+    model = network().float()
+    fully_shard(model, mesh=init_device_mesh(torch.device(DEVICE).type, (2,)))
+    optimizer = optimizer_class(model.parameters(), lr=0.01)
+    for step in range(4):
+        torch.manual_seed(step * 2 + RANK)
+        model(torch.randn(32, 16).to(DEVICE)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 1:
+            set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
+    weights = torch.cat([param.to_local().flatten() for param in model.parameters()]).tolist()
+    return {"weights": weights, "kernels": launch_counts() - before}
 
 
 def engine_for(optimizer_class, stage):
@@ -81,4 +103,8 @@ def as_client_optimizer(stage):
 
 
 stages = {f"zero{stage}": partial(as_client_optimizer, stage) for stage in range(4)}
-run_scenarios({"ddp": under_ddp, **stages})
+sharded = {
+    "fsdp2": partial(under_fsdp2, ds_xpu.optim.AdamW),
+    "fsdp2 with torch's": partial(under_fsdp2, torch.optim.AdamW),
+}
+run_scenarios({"ddp": under_ddp, **stages, **sharded})

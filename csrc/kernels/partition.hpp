@@ -1,0 +1,94 @@
+// What lies around a ZeRO partition's flat state: a gradient in many pieces, and a copy of the
+// weights in the model's type. Neither need be aligned as the state is.
+#pragma once
+
+#include "partition.declared.hpp"
+#include "table.hpp"
+
+DS_XPU_INLINE Chunk this_chunk(const Flat& flat) {
+  return Chunk(work_group_index(), flat.chunk_size, flat.size);
+}
+
+// The counterpart of LoneGradient. An item must ask for its positions in rising order.
+template <class Grad>
+class Surroundings {
+ public:
+  DS_XPU_INLINE Surroundings(const Flat& flat, Chunk chunk) : flat_(flat), start_(chunk.start) {
+    piece_ = last_start_up_to(global<int64_t>(flat.pieces), flat.piece_count, start_);
+    copy_end_ = in_chunk(flat.copy_size);
+    enter_piece();
+  }
+
+  // Nothing here decides whether the state moves in packs.
+  DS_XPU_INLINE const Grad* column() const { return nullptr; }
+
+  template <class Access, int N = Access::kSize>
+  DS_XPU_INLINE Floats<N> gradient(Access, int at) {
+    seek(at);
+    sycl::vec<Grad, N> values(0);
+    if (at + N > piece_end_) {
+      values = read_across_pieces<N>(at);
+    } else if (origin_) {
+      const Grad* from = global<Grad>(origin_) + at;
+      values = starts_pack<N>(from) ? Whole<N>{}.read(from) : Partial<N>{N}.read(from);
+    }
+    return widen(values) * flat_.grad_scale;
+  }
+
+  template <class T, int N>
+  DS_XPU_INLINE void publish(int at, sycl::vec<T, N> weights) const {
+    if (at >= copy_end_) return;
+    if (flat_.copy_type == kBf16Copy)
+      write_copy<Bf16>(at, widen(weights));
+    else if (flat_.copy_type == kFp16Copy)
+      write_copy<Fp16>(at, widen(weights));
+    else
+      write_copy<float>(at, widen(weights));
+  }
+
+ private:
+  // An element's position from the chunk's start, for one that may lie far beyond it.
+  DS_XPU_INLINE int in_chunk(int64_t element) const {
+    return std::clamp<int64_t>(element - start_, 0, 2 * flat_.chunk_size);
+  }
+
+  DS_XPU_INLINE void enter_piece() {
+    const int64_t* starts = global<int64_t>(flat_.pieces);
+    const uint64_t address = starts[flat_.piece_count + 1 + piece_];
+    origin_ = address ? address + (start_ - starts[piece_]) * sizeof(Grad) : 0;
+    piece_end_ = in_chunk(starts[piece_ + 1]);
+  }
+
+  DS_XPU_INLINE void seek(int at) {
+#pragma unroll 1
+    while (at >= piece_end_) ++piece_, enter_piece();
+  }
+
+  // Shifts each element in from the top, since an index known only at run time needs scratch.
+  template <int N>
+  DS_XPU_INLINE sycl::vec<Grad, N> read_across_pieces(int at) {
+    sycl::vec<Grad, N> values(0);
+#pragma unroll 1
+    for (int element = at; element < at + N; ++element) {
+      seek(element);
+#pragma unroll
+      for (int i = 1; i < N; ++i) values[i - 1] = values[i];
+      values[N - 1] = origin_ ? global<Grad>(origin_)[element] : Grad(0);
+    }
+    return values;
+  }
+
+  template <class Copy, int N>
+  DS_XPU_INLINE void write_copy(int at, Floats<N> weights) const {
+    Copy* to = global<Copy>(flat_.copy) + start_ + at;
+    if (at + N <= copy_end_ && starts_pack<N>(to))
+      Whole<N>{}.write(to, narrow<Copy>(weights));
+    else
+      Partial<N>{copy_end_ - at}.write(to, narrow<Copy>(weights));
+  }
+
+  const Flat flat_;
+  const int64_t start_;
+  int piece_, piece_end_, copy_end_;
+  uint64_t origin_;  // where the chunk would start if the piece reached back to it; 0 for zeros
+};

@@ -1,0 +1,20 @@
+"""The argument of partition_adam8bit.cpp."""
+
+from typing import NamedTuple
+
+from ds_xpu.csrc.fields import Address, UInt64
+from ds_xpu.csrc.kernels.adam_update import AdamFactors
+from ds_xpu.csrc.kernels.partition import Flat
+
+
+class State(NamedTuple):
+    param: Address
+    moment_code: Address
+    moment_scale: Address
+    seed: UInt64
+
+
+class Arguments(NamedTuple):
+    flat: Flat
+    state: State
+    factors: AdamFactors

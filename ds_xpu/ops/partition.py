@@ -1,0 +1,87 @@
+"""A ZeRO partition, checked and planned: csrc/kernels/partition.hpp, seen from the host."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ds_xpu.csrc.kernels.partition import BF16_COPY, FP16_COPY, FP32_COPY, Flat
+from ds_xpu.ops import table
+from ds_xpu.ops.checks import FLOAT_NAMES, check_plain, check_tensor
+from ds_xpu.runtime import kernels
+
+# The gradients that each type of master takes.
+_GRAD_TYPES = {torch.float32: list(FLOAT_NAMES), torch.bfloat16: [torch.bfloat16, torch.float32]}
+_COPY_TYPES = {torch.float32: FP32_COPY, torch.float16: FP16_COPY, torch.bfloat16: BF16_COPY}
+_NEVER_ENDS = 2**63 - 1
+
+
+class Partition(NamedTuple):
+    master: Tensor  # flat; bf16 rounds stochastically
+    # Pieces of one dtype, end to end. An int is that many zeros, and so is a shortfall at the end.
+    grads: Sequence[Tensor | int]
+    grad_scale: float  # multiplies every gradient
+    weight: Tensor | None  # the model's flat copy, which may be shorter; None if that is `master`
+
+
+class CheckedPartition:
+    def __init__(self, partition: Partition, **moments: Tensor) -> None:
+        """`moments` are those that are stored as the master is."""
+        self.master, self.grads, self.grad_scale, self.weight = partition
+        check_plain("master", self.master, _GRAD_TYPES)
+        self.device, size = self.master.device, self.master.numel()
+        for name, moment in moments.items():
+            check_plain(name, moment, [self.master.dtype], self.device)
+            if moment.numel() != size:
+                raise ValueError(f"{name} has {moment.numel()} elements, but the master {size}")
+        if self.weight is not None:
+            check_plain("weight", self.weight, FLOAT_NAMES, self.device)
+            if self.weight.numel() > size:
+                raise ValueError(f"weight has {self.weight.numel()} elements, the master {size}")
+
+        first = next((piece for piece in self.grads if not isinstance(piece, int)), self.master)
+        check_tensor("grads", first, _GRAD_TYPES[self.master.dtype])
+        self.grad_dtype = first.dtype
+        sizes, self._addresses = [], []
+        for index, piece in enumerate(self.grads):
+            if isinstance(piece, int):
+                if piece < 0:
+                    raise ValueError(f"grads[{index}] stands for {piece} zeros")
+                sizes.append(piece)
+                self._addresses.append(0)
+            else:
+                check_plain(f"grads[{index}]", piece, [self.grad_dtype], self.device)
+                sizes.append(piece.numel())
+                self._addresses.append(piece.data_ptr())
+        self.starts = list(accumulate(sizes, initial=0))
+        if self.starts[-1] > size:
+            raise ValueError(f"grads has {self.starts[-1]} elements, but the master {size}")
+
+    def launch(self, stem: str, arguments_with: Callable[[Flat], Any]) -> None:
+        types = f"{FLOAT_NAMES[self.master.dtype]}_{FLOAT_NAMES[self.grad_dtype]}"
+        kernel = kernels.load(self.device, stem, f"{stem}_{types}")
+        size = self.master.numel()
+        if not size:
+            return
+        cells = array("Q", [*self.starts, _NEVER_ENDS, *self._addresses, 0])
+        flat = Flat(
+            size=size,
+            pieces=table.upload(self.device, cells.tobytes()),
+            copy=self.weight,
+            copy_size=0 if self.weight is None else self.weight.numel(),
+            copy_type=FP32_COPY if self.weight is None else _COPY_TYPES[self.weight.dtype],
+            piece_count=len(self.starts),
+            chunk_size=table.chunk_size(
+                self.device, self.master.dtype, table.SEARCHING_PACKS_PER_ITEM
+            ),
+            grad_scale=self.grad_scale,
+        )
+        work_groups = -(-size // flat.chunk_size)
+        kernel.launch(arguments_with(flat), work_groups, kernels.geometry(self.device).items)
+
+    def mark_written(self) -> None:
+        """Lets autograd notice a backward pass through weights that have since changed."""
+        torch.autograd.graph.increment_version(self.master if self.weight is None else self.weight)
