@@ -2,6 +2,8 @@
 
 from ds_xpu.ops.adam import adam_step
 from ds_xpu.ops.dequantize import dequantize, dequantize_unsigned
+from ds_xpu.ops.fp_dequantize import fp_dequantize, fp_scales
+from ds_xpu.ops.fp_quantize import fp_quantize
 from ds_xpu.ops.lamb import lamb_step
 from ds_xpu.ops.lion import lion_step
 from ds_xpu.ops.quantize import quantize, swizzle_quant
@@ -11,6 +13,9 @@ __all__ = [
     "adam_step",
     "dequantize",
     "dequantize_unsigned",
+    "fp_dequantize",
+    "fp_quantize",
+    "fp_scales",
     "lamb_step",
     "lion_step",
     "quantize",
