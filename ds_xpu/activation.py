@@ -1,15 +1,14 @@
 """Which accelerator DeepSpeed gets and why, and the steps that the import hook runs."""
 
-import logging
 import os
+import sys
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal
 
 from ds_xpu import settings
-from ds_xpu.cluster import devices, legacy, pci, rank
-
-logger = logging.getLogger("ds_xpu")
+from ds_xpu.cluster import defaults, devices, legacy, pci, rank
+from ds_xpu.cluster.collectives import library_variables
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,12 @@ def asked_for() -> Choice | None:
     return None
 
 
+def may_be_chosen() -> bool:
+    """As far as can be told without looking for devices."""
+    asked = asked_for()
+    return bool(asked.kind) if asked else _is_xpu_build(sys.modules["torch"])
+
+
 def _is_xpu_build(torch: ModuleType) -> bool:
     # This runs inside every `import torch`, so it must hold for releases without torch.xpu too.
     return getattr(getattr(torch, "_C", None), "_has_xpu", False)
@@ -57,15 +62,15 @@ def after_torch(torch: ModuleType) -> None:
 
     This looks for no devices: that would fix the mask, which a script may still want to change.
     """
-    asked = asked_for()
-    if not (asked.kind if asked else _is_xpu_build(torch)):
+    if not may_be_chosen():
         return
     placement = rank.current_placement()
     # A scheduler's only task is as likely to be a shell, or to start ranks of its own.
     if placement is None or (placement.world_size == 1 and placement.launcher != "torch"):
+        defaults.add(library_variables(defaults.given()))  # for ranks that the script starts
         return
     rank.export_variables(placement)
-    if not asked:
+    if not asked_for():
         torch.xpu._lazy_call(rank.on_xpu_start)
 
 
@@ -79,7 +84,7 @@ def after_deepspeed(real_accelerator: ModuleType) -> None:
 
     # Before our classes load, since the ones that they extend import oneCCL's bindings.
     if blocked := legacy.block_mismatched():
-        warn_once_per_job("LEGACY", legacy.removal_advice(blocked))
+        rank.warn_once_per_job("LEGACY", legacy.removal_advice(blocked))
     if choice.kind == "host":
         from ds_xpu.accelerator.host import HostAccelerator
 
@@ -96,17 +101,8 @@ def _warn_of_unseen_gpu(reason: str) -> None:
 
     cards = [gpu for gpu in pci.intel_gpus() if gpu.discrete]
     if cards and not torch.accelerator.is_available():
-        warn_once_per_job(
+        rank.warn_once_per_job(
             "UNSEEN_GPU",
             f"this machine has an Intel {cards[0].model}, but {reason}, so DeepSpeed will run on "
             "the CPU. Run ds_xpu_report for the cause and the fix.",
         )
-
-
-def warn_once_per_job(topic: str, message: str) -> None:
-    """The runner, the launcher and every worker come through here; children inherit the mark."""
-    mark = f"_DS_XPU_WARNED_{topic}"
-    placement = rank.current_placement()
-    if mark not in os.environ and not (placement and placement.local_rank):
-        logger.warning(f"ds_xpu: {message}")
-    os.environ[mark] = "1"

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from deepspeed.accelerator.xpu_accelerator import XPU_Accelerator
 
+from ds_xpu import triton_support
 from ds_xpu.accelerator.shared import SharedAccelerator
 from ds_xpu.cluster import devices, rank
 from ds_xpu.cluster.collectives import choose_backend
@@ -23,6 +24,8 @@ class XpuAccelerator(SharedAccelerator, XPU_Accelerator):
         )
 
     def _take_device(self, placement: Placement) -> None:
+        if placement.world_size > 1:
+            rank.warn_of_hazards()
         rank.take_xpu(placement)
 
     def is_fp16_supported(self) -> bool:
@@ -30,6 +33,10 @@ class XpuAccelerator(SharedAccelerator, XPU_Accelerator):
 
     def is_fp64_supported(self) -> bool:
         return not self.is_available() or torch.xpu.get_device_properties().has_fp64
+
+    def is_triton_supported(self) -> bool:
+        # On a yes, DeepSpeed leaves torch's ops for Triton's and has no way back.
+        return self.is_available() and _triton_works()
 
     def default_stream(self, device_index: int | None = None) -> torch.xpu.Stream:
         return _initial_stream(self.current_device() if device_index is None else device_index)
@@ -62,6 +69,15 @@ def _initial_stream(device_index: int) -> torch.xpu.Stream:
     """torch.xpu has no name for its default stream, but every thread starts on it."""
     with ThreadPoolExecutor(1) as new_thread:
         return new_thread.submit(torch.xpu.current_stream, device_index).result()
+
+
+@cache
+def _triton_works() -> bool:
+    if lack := triton_support.first_lack():
+        rank.warn_once_per_job(
+            "TRITON", f"{lack.problem}, so DeepSpeed uses torch's ops. ds_xpu_report has the fix."
+        )
+    return lack is None
 
 
 @cache

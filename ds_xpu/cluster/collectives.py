@@ -11,10 +11,16 @@ from ds_xpu.cluster.placement import Placement
 BACKEND = "DS_XPU_BACKEND"
 
 
-def choose_backend(*, has_xccl: bool, has_ccl: bool) -> str:
+def asked_backend() -> str:
+    """Empty if the user leaves the choice to us."""
     asked = os.environ.get(BACKEND, "").strip().lower()
     if asked not in ("", "xccl", "ccl"):
         raise ValueError(f"{BACKEND}={os.environ[BACKEND]!r} is neither xccl nor ccl.")
+    return asked
+
+
+def choose_backend(*, has_xccl: bool, has_ccl: bool) -> str:
+    asked = asked_backend()
     if has_xccl and asked != "ccl":
         return "xccl"
     if has_ccl and asked != "xccl":
@@ -34,7 +40,7 @@ def transport_variables(
     placement: Placement, given: Mapping[str, str], cpus: Collection[int]
 ) -> dict[str, str]:
     """Defaults for a rank that may run on `cpus`, where the site has set `given`."""
-    variables = {}
+    variables = library_variables(given)
     # oneCCL prefers Intel MPI, which aborts under other launchers. Sites that want it set these.
     if not given.keys() & {"CCL_PROCESS_LAUNCHER", "CCL_KVS_MODE"}:
         variables["CCL_ATL_TRANSPORT"] = "ofi"
@@ -49,19 +55,26 @@ def transport_variables(
     if placement.single_node:
         # Left alone, oneCCL skips loopback and can wait forever on a VPN or a container bridge.
         variables |= dict.fromkeys(("CCL_KVS_IFACE", "FI_TCP_IFACE", "GLOO_SOCKET_IFNAME"), "lo")
-
-    # A site's oneCCL brings its own libfabric. The one from pip cannot find its providers.
-    if not given.keys() & {"CCL_ROOT", "FI_PROVIDER_PATH"} and (providers := _wheel_providers()):
-        variables["FI_PROVIDER_PATH"] = str(providers)
-        if placement.single_node:
+        if "FI_PROVIDER_PATH" in variables:
             variables["FI_PROVIDER"] = "tcp"
     return variables
 
 
+def library_variables(given: Mapping[str, str]) -> dict[str, str]:
+    """Where oneCCL's own libraries are, whatever the job's shape."""
+    # oneCCL would ask for libze_loader.so, which only the loader's development package has.
+    variables = {"CCL_ZE_LIBRARY_PATH": "libze_loader.so.1"}
+    # A site's oneCCL brings its own libfabric. The one from pip cannot find its providers.
+    if not given.keys() & {"CCL_ROOT", "FI_PROVIDER_PATH"} and (providers := _wheel_providers()):
+        variables["FI_PROVIDER_PATH"] = str(providers)
+    return variables
+
+
 def _wheel_providers() -> Path | None:
+    """The wheel's own list is asked, as the folder has moved between releases."""
     try:
-        site_packages = Path(str(metadata.distribution("impi-rt").locate_file("")))
+        files = metadata.files("impi-rt") or []
     except metadata.PackageNotFoundError:
         return None
-    folder = site_packages.parent.parent / "libfabric"
-    return folder if (folder / "libtcp-fi.so").exists() else None
+    found = (Path(str(file.locate())).resolve() for file in files if file.name == "libtcp-fi.so")
+    return next((file.parent for file in found if file.exists()), None)

@@ -25,3 +25,11 @@ def provide(defaults: Mapping[str, str]) -> None:
         del os.environ[stale]
     os.environ.update(ours)
     os.environ[_RECORD] = json.dumps(ours)
+
+
+def add(defaults: Mapping[str, str]) -> None:
+    """As `provide`, but the earlier defaults stay too."""
+    theirs = given()
+    provide(
+        {name: value for name, value in os.environ.items() if name not in theirs} | {**defaults}
+    )

@@ -5,11 +5,12 @@ import os
 from functools import cache
 
 from ds_xpu import settings
-from ds_xpu.cluster import binding, defaults
+from ds_xpu.cluster import binding, defaults, hazards
 from ds_xpu.cluster.collectives import transport_variables
 from ds_xpu.cluster.placement import Placement, find_placement, rendezvous_variables
 
 BIND_CPUS = "DS_XPU_BIND_CPUS"
+_NOT_STARTED_BY_MPI = {"CROSS_RANK", "TORCHELASTIC_RUN_ID"}  # deepspeed's and torchrun's
 
 logger = logging.getLogger("ds_xpu")
 
@@ -29,6 +30,25 @@ def may_be_a_launcher(placement: Placement) -> bool:
     )
 
 
+def warn_once_per_job(topic: str, message: str) -> None:
+    """The runner, the launcher and every worker come through here; children inherit the mark."""
+    mark = f"_DS_XPU_WARNED_{topic}"
+    placement = current_placement()
+    if mark not in os.environ and not (placement and placement.local_rank):
+        logger.warning(f"ds_xpu: {message}")
+    os.environ[mark] = "1"
+
+
+def warn_of_hazards() -> None:
+    """Call before an XPU's first collective."""
+    given = defaults.given()
+    found = list(hazards.under_any_launcher(given))
+    if given.keys() & _NOT_STARTED_BY_MPI and (hazard := hazards.without_mpi(given)):
+        found.append(hazard)
+    for hazard in found:
+        warn_once_per_job(hazard.variables[0], f"{hazard.problem} To do without: {hazard.command}")
+
+
 def export_variables(placement: Placement) -> None:
     variables = rendezvous_variables(placement, os.environ)
     variables |= transport_variables(placement, defaults.given(), binding.allowed_cpus())
@@ -40,6 +60,8 @@ def export_variables(placement: Placement) -> None:
 
 def on_xpu_start() -> None:
     placement = current_placement()  # again, since the script may have set RANK by now
+    if placement and placement.world_size > 1:
+        warn_of_hazards()
     # A launcher that bound itself would confine all its workers to the first GPU's cores.
     if placement and not may_be_a_launcher(placement):
         take_xpu(placement)

@@ -4,6 +4,6 @@ Every `Patch` in a module or package of this folder is found by itself. These mo
 torch does, so they import torch and DeepSpeed only inside their functions.
 """
 
-from ds_xpu.patches.frame.patch import Patch
+from ds_xpu.patches.frame.patch import Patch, swapped
 
-__all__ = ["Patch"]
+__all__ = ["Patch", "swapped"]

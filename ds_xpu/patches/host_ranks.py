@@ -44,7 +44,7 @@ def _prepare_trainer() -> None:
         def on_init_end(self, *args: object, **kwargs: object) -> None:
             _check_state()
 
-    DEFAULT_CALLBACKS.append(HostRankCheck)
+    DEFAULT_CALLBACKS.append(HostRankCheck)  # type: ignore[arg-type]
 
 
 def _unneeded() -> str | None:

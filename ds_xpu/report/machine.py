@@ -110,6 +110,7 @@ def planned_probes() -> dict[str, Probe]:
         "cpu": Probe("cpu"),
         "pidfd": Probe("pidfd"),
         "compilers": Probe("compilers"),
+        "triton": Probe("triton"),
         "opencl": Probe("opencl", mode, {masks.MASK: None}),
         "level_zero": Probe("level_zero", variables={masks.MASK: None}),
     }

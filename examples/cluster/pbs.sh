@@ -23,5 +23,9 @@ export DS_XPU_BIND_CPUS=1 PALS_CPU_BIND=none I_MPI_PIN=0
 # PBS's own TMPDIR is too long for the sockets of Python's multiprocessing.
 export TMPDIR=/tmp
 
-mpiexec -n "$WORLD_SIZE" -ppn "$ranks_per_node" \
+# torch's XPU build puts Intel's mpiexec beside python, where it hides the site's.
+beside_python=$(dirname "$(command -v python)")/mpiexec
+mapfile -t others < <(type -ap mpiexec | grep -vxF "$beside_python")
+
+"${others[0]:-$beside_python}" -n "$WORLD_SIZE" -ppn "$ranks_per_node" \
   python examples/train.py --deepspeed_config examples/configs/zero3.json "$@"

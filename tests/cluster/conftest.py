@@ -24,9 +24,16 @@ def environ(monkeypatch):
 @pytest.fixture(scope="session")
 def oneccl(tmp_path_factory):
     """The all-reduce program, and the folder that makes oneCCL's wheels look installed."""
-    prefix = require_path(TOOLS / "oneccl", ".ci/install-cluster.sh")
+    prefix = require_path(TOOLS / "oneccl-2022", ".ci/install-cluster.sh")
+    # That loader has only its versioned name, as on a machine without libze-dev.
+    needed = [
+        require_path(TOOLS / name / "lib", ".ci/install-report.sh")
+        for name in ("sycl-2026.0", "level-zero")
+    ]
     program = tmp_path_factory.mktemp("oneccl") / "all_reduce"
-    library = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lccl"]
+    search = ":".join(map(str, [prefix / "lib", *needed]))
+    library = [f"-I{prefix}/include", f"{prefix}/lib/libccl.so.1"]
+    library.append(f"-Wl,--disable-new-dtags,-rpath,{search}")  # so that dlopen looks there too
     subprocess.run(["g++", JOBS / "all_reduce.cpp", *library, "-o", program], check=True)
     return program, prefix / "lib/python{}.{}/site-packages".format(*sys.version_info)
 

@@ -1,9 +1,13 @@
 import os
+import subprocess
+from pathlib import Path
 
 import pytest
 
+from ds_xpu.cluster import hazards, rank
 from ds_xpu.cluster.collectives import BACKEND, choose_backend, transport_variables
 from ds_xpu.cluster.placement import Placement
+from tests.rigs.tools import REPO
 
 ONE_NODE = Placement("torch", 1, 3, 1, 3)
 EVERY_CPU = range(os.cpu_count())
@@ -53,3 +57,95 @@ def test_oneccls_threads_stay_inside_a_restricted_cpu_set(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     assert transport_variables(ONE_NODE, {}, {8, 9})["CCL_WORKER_AFFINITY"] == "9,8,9"
     assert "CCL_WORKER_AFFINITY" not in transport_variables(ONE_NODE, {}, range(64))
+
+
+@pytest.fixture
+def all_reduce(oneccl, monkeypatch, tmp_path):
+    """The first rank's output from the real oneCCL, given our defaults and then these changes."""
+    monkeypatch.syspath_prepend(oneccl[1])
+
+    def run(**changes):
+        ranks = []
+        for number in 0, 1:
+            variables = transport_variables(Placement("torch", number, 2, number, 2), {}, EVERY_CPU)
+            variables |= {"RANK": str(number), "WORLD_SIZE": "2", "CCL_YIELD": "sleep", **changes}
+            variables = {name: value for name, value in variables.items() if value is not None}
+            streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            command = [oneccl[0], tmp_path / "meeting"]
+            ranks.append(subprocess.Popen(command, env=variables, cwd=tmp_path, **streams))
+        try:
+            return ranks[0].communicate(timeout=120)[0]
+        finally:
+            for each in ranks:
+                each.kill()
+                each.communicate()
+
+    return run
+
+
+def test_our_defaults_start_the_oneccl_that_torch_pins(all_reduce):
+    output = all_reduce(CCL_LOG_LEVEL="debug")
+    assert "sum=3" in output
+    assert "level-zero lib path: libze_loader.so.1" in output
+    assert "could not open the library" not in output
+    assert "provider: tcp" in output
+
+
+def test_left_alone_oneccl_asks_for_the_development_package(all_reduce):
+    output = all_reduce(CCL_LOG_LEVEL="debug", CCL_ZE_LIBRARY_PATH=None)
+    assert "level-zero lib path: libze_loader.so\n" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("CCL_PROCESS_LAUNCHER", "pmix", "could not initialize PMIX"),
+        ("CCL_ATL_TRANSPORT", "mpi", "Fatal error in"),
+        ("FI_PROVIDER_PATH", "/lib/libfabric", "fi_getinfo error: ret -61"),
+    ],
+)
+def test_what_we_warn_of_does_break_oneccl(all_reduce, environ, caplog, name, value, error):
+    assert error in all_reduce(**{name: value})
+    environ.update({name: value, "TORCHELASTIC_RUN_ID": "none"})
+    rank.warn_of_hazards()
+    rank.warn_of_hazards()
+    (warning,) = caplog.messages
+    assert f"{name}={value}" in warning and warning.endswith(f"unset {name}")
+
+
+def test_a_sites_settings_for_mpi_get_no_warning_under_mpi(environ, caplog):
+    environ.update(CCL_PROCESS_LAUNCHER="pmix", CCL_ATL_TRANSPORT="mpi", PALS_RANKID="0")
+    rank.warn_of_hazards()
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "breaks"),
+    [
+        ("PYTORCH_ALLOC_CONF", "expandable_segments:True", True),
+        ("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64, expandable_segments : true", True),
+        ("PYTORCH_ALLOC_CONF", "expandable_segments:False", False),
+    ],
+)
+def test_expandable_segments_are_found_in_either_variable(name, value, breaks):
+    found = [hazard.variables for hazard in hazards.under_any_launcher({name: value})]
+    assert found == [[name]] * breaks
+
+
+@pytest.mark.parametrize("folders", [["venv", "site"], ["venv"]])
+def test_the_pbs_example_prefers_the_sites_mpiexec_to_the_one_that_came_with_torch(
+    tmp_path, folders
+):
+    path = tmp_path / "system"
+    path.mkdir()
+    for tool in "bash", "uniq", "dirname", "grep":
+        (path / tool).symlink_to(f"/usr/bin/{tool}")
+    for program in ["venv/python", *(f"{folder}/mpiexec" for folder in folders)]:
+        (tmp_path / program).parent.mkdir(exist_ok=True)
+        (tmp_path / program).write_text('#!/bin/sh\necho "$0"\n')
+        (tmp_path / program).chmod(0o755)
+    (tmp_path / "nodes").write_text("node1\n")
+    variables = {"PBS_O_WORKDIR": tmp_path, "PBS_NODEFILE": tmp_path / "nodes"}
+    variables["PATH"] = ":".join(str(tmp_path / folder) for folder in [*folders, "system"])
+    ran = subprocess.check_output(REPO / "examples/cluster/pbs.sh", env=variables, text=True)
+    assert Path(ran.strip()).parent.name == folders[-1]

@@ -42,6 +42,7 @@ def assert_two_ranks_on_one_node(results):
         assert "sum=3" in result["oneccl"]
 
 
+@pytest.mark.slow
 def test_deepspeed_stays_inside_the_mask_and_sets_the_device_first(oneccl, variables):
     run = launch(
         JOB, "--deepspeed", oneccl[0], device="simulated", launcher="deepspeed", env=variables
@@ -52,7 +53,9 @@ def test_deepspeed_stays_inside_the_mask_and_sets_the_device_first(oneccl, varia
 
 
 def test_torchrun_without_deepspeed(oneccl, variables):
+    variables["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     run = launch(JOB, oneccl[0], device="simulated", launcher="torchrun", env=variables)
+    assert run.output.count("ds_xpu: expandable_segments:True in PYTORCH_ALLOC_CONF") == 1
     assert_two_ranks_on_one_node(run.results)
     assert not any(result["imported_deepspeed"] for result in run.results)
 

@@ -14,7 +14,7 @@ from ds_xpu.cluster import defaults
 from ds_xpu.cluster.binding import allowed_cpus
 from ds_xpu.cluster.collectives import choose_backend, transport_variables
 from ds_xpu.cluster.placement import Placement
-from ds_xpu.cluster.rank import current_placement
+from ds_xpu.cluster.rank import current_placement, warn_of_hazards
 from ds_xpu.integrations.devices import device_type
 from ds_xpu.integrations.lightning.packages import PACKAGES, package_of, subclass
 
@@ -72,6 +72,8 @@ class XPUDistributed(XPUStrategy):
             ranks = self.global_rank, self.world_size, self.local_rank, self.num_processes
             placement = Placement("torch", *ranks)
             defaults.provide(transport_variables(placement, defaults.given(), allowed_cpus()))
+            if self.root_device.type == "xpu" and self.world_size > 1 and self.local_rank == 0:
+                warn_of_hazards()
 
         # Scripts name CUDA's backend, or oneCCL by what it was called before torch included it.
         if backend.lower() not in ("ccl", "nccl", "xccl"):

@@ -1,6 +1,7 @@
-"""What a patch says about itself."""
+"""What a patch says about itself, and a tool for one that lasts a single call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 
@@ -22,3 +23,13 @@ class Patch:
     @property
     def fingerprints(self) -> dict[str, str]:
         return {**self.replaces, **self.relies_on}
+
+
+@contextmanager
+def swapped(owner: object, name: str, replacement: object) -> Iterator[None]:
+    stock = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, stock)

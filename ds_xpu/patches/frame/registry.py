@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from ds_xpu import activation, hook, patches, settings
+from ds_xpu.cluster import rank
 from ds_xpu.patches import Patch
 from ds_xpu.patches.frame import upstream
 
@@ -85,7 +86,7 @@ def _apply(patch: Patch) -> None:
             outcome = Outcome(False, f"it failed to load ({error})", stood_aside=True)
     _outcomes[patch.name] = outcome
     if outcome.stood_aside:
-        activation.warn_once_per_job(
+        rank.warn_once_per_job(
             f"PATCH_{patch.name.upper()}",
             f"the patch {patch.name} stands aside, since {outcome.why}. It was tested on "
             f"{patch.tested}. The stock code runs instead. {patch.reason}",
@@ -112,5 +113,9 @@ def _why_unwanted(patch: Patch) -> str | None:
     # Before `choose`, which looks for devices and so fixes the mask.
     if unneeded := patch.unneeded():
         return unneeded
+    # A script may still set the mask after importing torch, so torch's patches call `choose`
+    # themselves, when they are used.
+    if package == "torch" and "deepspeed.accelerator" not in sys.modules:
+        return None if activation.may_be_chosen() else "torch is not an XPU build"
     choice = activation.choose()
     return None if choice.kind else choice.reason

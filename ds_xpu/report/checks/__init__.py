@@ -14,6 +14,7 @@ from ds_xpu.report.checks import (
     pci,
     pytorch,
     sycl,
+    triton,
     variables,
 )
 from ds_xpu.report.checks.blame import assign_blame
@@ -37,8 +38,8 @@ _SOFTWARE: _Layers = (
     *(accelerator.imports, accelerator.choice, accelerator.patches, accelerator.legacy_packages),
     *(variables.own_settings, filters.affinity_mask, filters.device_selector, filters.device_order),
     *(variables.opencl_icd, variables.sycl_cache, sycl.library_path),
-    *(variables.oneccl, variables.tmpdir),
-    *(compilers.cxx, compilers.sycl, compilers.cache),
+    *(variables.oneccl, variables.sysman, variables.tmpdir),
+    *(compilers.cxx, compilers.sycl, compilers.cache, triton.toolchain),
     *(host.cpu, host.memory, host.pidfd),
 )
 

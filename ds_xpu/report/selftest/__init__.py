@@ -7,6 +7,7 @@ from ds_xpu.report.findings import Check, Report, Table, count
 from ds_xpu.report.machine import Machine, host_devices
 from ds_xpu.report.overview import overview
 from ds_xpu.report.selftest.collectives import check_averages, check_sums, run_ranks
+from ds_xpu.report.selftest.triton import try_triton
 from ds_xpu.runtime.programs import PROGRAMS
 
 # Multiples of the limit on one probe. The driver compiles each kernel, and ranks share the cores.
@@ -18,7 +19,7 @@ def selftest(machine: Machine, timeout: float) -> Report:
     report = overview(machine)
     kernels, ranks = Outcome({}), []
     if broken := report.first_failure:
-        ids = ("build.kernels", "selftest.kernels", *_COLLECTIVE_IDS)
+        ids = ("build.kernels", "selftest.kernels", *_COLLECTIVE_IDS, "selftest.triton")
         checks = [Check(check_id, "skip", f"Waits on {broken.id}.") for check_id in ids]
     else:
         checks, kernels = _test_kernels(timeout)
@@ -27,6 +28,7 @@ def selftest(machine: Machine, timeout: float) -> Report:
             checks += [check_sums(ranks), check_averages(ranks)]
         else:
             checks += [Check(each, "skip", "There is only one device.") for each in _COLLECTIVE_IDS]
+        checks.append(try_triton(machine, timeout * _KERNEL_PATIENCE))
 
     title = f"Kernels on device 0, on {kernels.facts.get('elements')} elements"
     tables = [

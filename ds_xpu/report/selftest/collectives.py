@@ -1,16 +1,18 @@
-"""An all-reduce across this machine's devices, with a process for each."""
+"""An all-reduce across this machine's devices, with a process for each.
+
+The ranks keep every variable that those of `deepspeed` would, so that they fail when those would.
+"""
 
 import os
 import socket
 
+from ds_xpu.cluster import hazards
 from ds_xpu.report.checks.blame import known_fix
 from ds_xpu.report.children import Outcome, Probe, run_probes
 from ds_xpu.report.findings import Check, count, fix
 from ds_xpu.report.machine import host_devices
 
 _LOOPBACK = "127.0.0.1"
-# A site sets these for jobs that MPI starts, and these ranks are not.
-_MPI_ONLY = {"CCL_PROCESS_LAUNCHER": "pmix", "CCL_ATL_TRANSPORT": "mpi", "CCL_KVS_MODE": "mpi"}
 
 
 def run_ranks(ranks: int, timeout: float) -> list[Outcome]:
@@ -18,7 +20,6 @@ def run_ranks(ranks: int, timeout: float) -> list[Outcome]:
         listener.bind((_LOOPBACK, 0))
         port = listener.getsockname()[1]
     shared = {
-        **{name: None for name, value in _MPI_ONLY.items() if os.environ.get(name) == value},
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
         "MASTER_ADDR": _LOOPBACK,
         "MASTER_PORT": str(port),
@@ -38,7 +39,7 @@ def check_sums(ranks: list[Outcome]) -> Check:
         loopback = fix(
             "Keep the ranks on loopback:", "export CCL_KVS_IFACE=lo GLOO_SOCKET_IFNAME=lo"
         )
-        advice = known_fix(unfinished, ring if started else loopback)
+        advice = _blame_a_setting() or known_fix(unfinished, ring if started else loopback)
         return Check("selftest.all-reduce", "fail", unfinished.problem, advice)
     if wrong := _sizes(ranks, "wrong_sums"):
         return Check("selftest.all-reduce", "fail", f"Sums of {wrong} elements are wrong.", ring)
@@ -58,6 +59,13 @@ def check_averages(ranks: list[Outcome]) -> Check:
         summary = f"ReduceOp.AVG is silently wrong on {wrong} elements."
         return Check("selftest.average", "warn", summary, advice)
     return Check("selftest.average", "ok", "ReduceOp.AVG is right too.")
+
+
+def _blame_a_setting() -> str | None:
+    hazard = hazards.without_mpi(os.environ) or next(hazards.under_any_launcher(os.environ), None)
+    if hazard is None or host_devices():
+        return None
+    return fix(f"{hazard.problem} To do without:", hazard.command)
 
 
 def _sizes(ranks: list[Outcome], key: str) -> str:

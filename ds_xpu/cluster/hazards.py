@@ -1,0 +1,58 @@
+"""Settings that are known to break collectives on XPUs. They are the user's, so we only warn."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+_EXPANDABLE = re.compile(r"expandable_segments\s*:\s*true", re.IGNORECASE)
+_MPI_ONLY = {"CCL_PROCESS_LAUNCHER": "pmix", "CCL_ATL_TRANSPORT": "mpi", "CCL_KVS_MODE": "mpi"}
+
+
+class Hazard(NamedTuple):
+    problem: str
+    variables: list[str]  # unsetting these ends it
+
+    @property
+    def command(self) -> str:
+        return f"unset {' '.join(self.variables)}"
+
+
+def under_any_launcher(environ: Mapping[str, str]) -> Iterator[Hazard]:
+    yield from of_allocator(environ)
+    if hazard := no_providers(environ):
+        yield hazard
+
+
+def of_allocator(environ: Mapping[str, str]) -> Iterator[Hazard]:
+    for name in _ALLOCATOR_VARIABLES:
+        if _EXPANDABLE.search(environ.get(name, "")):
+            yield Hazard(
+                f"expandable_segments:True in {name} breaks oneCCL, with DEVICE_LOST or "
+                '"invalid usm pointer type".',
+                [name],
+            )
+
+
+def no_providers(environ: Mapping[str, str]) -> Hazard | None:
+    if (path := environ.get("FI_PROVIDER_PATH")) and not providers_in(path):
+        return Hazard(f"FI_PROVIDER_PATH={path} holds no libfabric provider.", ["FI_PROVIDER_PATH"])
+    return None
+
+
+def without_mpi(environ: Mapping[str, str]) -> Hazard | None:
+    """What a site, such as Aurora, sets for `mpiexec`."""
+    names = [name for name, value in _MPI_ONLY.items() if environ.get(name, "").lower() == value]
+    if names in ([], ["CCL_KVS_MODE"]):  # which alone does nothing
+        return None
+    settings = " ".join(f"{name}={environ[name]}" for name in names)
+    return Hazard(
+        f"With {settings}, oneCCL starts only in ranks that MPI started, not in those of "
+        "deepspeed or torchrun.",
+        names,
+    )
+
+
+def providers_in(path: str) -> list[str]:
+    return [file.name for folder in path.split(":") for file in Path(folder).glob("*-fi.so")]
