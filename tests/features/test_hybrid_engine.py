@@ -14,6 +14,7 @@ CASES = {
     for kind in ("qwen2", "llama", "opt", "gpt2")
     for stage in (2, 3)
 } | {
+    "continuous batching": {"kind": "qwen2", "stage": 2, "slots": 1},
     "unpinned": {"kind": "llama", "stage": 3, "pin_parameters": False},
     "split": {"kind": "llama", "stage": 3, "inference_tp_size": 2, "release_inference_cache": True},
 }

@@ -1,6 +1,7 @@
 """Kernel injection and the hybrid engine, with today's Transformers.
 
-DeepSpeed's injected layer is called, and answers, as Transformers' layers were before 4.52.
+DeepSpeed's injected layer takes its arguments and returns its cache as Transformers' layers did
+before they had cache objects. Layers from elsewhere, such as Megatron's, are left to DeepSpeed.
 """
 
 from ds_xpu.patches import Patch

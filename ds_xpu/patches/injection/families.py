@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from packaging.version import Version
 from torch import nn
 
-_CALLS_CHANGED = (4, 52)  # up to here DeepSpeed's layers fit as they are
-_CALLS_SETTLED = (4, 56)  # from here they are called as `adapter` expects
+_FIRST_RELEASE = (4, 56)  # of Transformers, in which layers are called as `adapter` expects
 
 
 class Family(NamedTuple):
@@ -45,17 +44,15 @@ FAMILIES = {
 }
 
 
-def has_outgrown_deepspeed(layer: nn.Module) -> bool:
-    """Whether this is a layer of Transformers, in a release that calls it in a new way."""
-    is_theirs = type(layer).__module__.startswith("transformers.models.")
-    return is_theirs and _transformers().release >= _CALLS_CHANGED
+def is_from_transformers(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("transformers.models.")
 
 
 def obstacle(layer: nn.Module, config: Any, ranks: int) -> str | None:
-    """Why even an adapter cannot make an injected layer do what this outgrown one does."""
-    name, version = type(layer).__name__, _transformers()
+    """Why even an adapter cannot make an injected layer do what this one of Transformers does."""
+    name, version = type(layer).__name__, Version(import_module("transformers").__version__)
     family = FAMILIES.get(name)
-    if not family or version.release < _CALLS_SETTLED or version.major > family.last_major:
+    if not family or version.release < _FIRST_RELEASE or version.major > family.last_major:
         return f"DeepSpeed's layer does not fit the {name} of Transformers {version}"
     for setting, assumed in family.assumes.items():
         if (value := getattr(config, setting, assumed)) != assumed:
@@ -68,7 +65,3 @@ def obstacle(layer: nn.Module, config: Any, ranks: int) -> str | None:
     if ranks > 1 and getattr(config, "num_key_value_heads", heads) != heads:
         return "DeepSpeed's layer cannot split grouped-query attention among ranks"
     return None
-
-
-def _transformers() -> Version:
-    return Version(import_module("transformers").__version__)

@@ -8,11 +8,10 @@ from typing import Any
 from deepspeed import comm
 from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 
-from ds_xpu.patches.injection.families import has_outgrown_deepspeed
+from ds_xpu.patches.injection.families import is_from_transformers
 
 logger = logging.getLogger("ds_xpu")
 
-_NO_HYBRID_CONTAINER = ("GPT2Block", "BertLayer", "RobertaLayer", "TransformerBlock")
 _GENERATING = -1  # in place of a module's id, among a parameter's users
 
 
@@ -41,11 +40,8 @@ def install() -> None:
 def _layer_that_would_fail(engine: Any) -> str | None:
     for layer in engine.module.modules():
         make, *_ = engine.inference_policies.get(type(layer), [None])
-        name = type(layer).__name__
-        if make == engine.new_inference_container and (
-            name in _NO_HYBRID_CONTAINER or has_outgrown_deepspeed(layer)
-        ):
-            return name
+        if make == engine.new_inference_container and is_from_transformers(layer):
+            return type(layer).__name__
     return None
 
 

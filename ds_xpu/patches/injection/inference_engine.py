@@ -44,7 +44,7 @@ def _plan(model: nn.Module, config: Any) -> dict[str, Any]:
     layers = {
         path: layer
         for path, layer in model.named_modules()
-        if path and type(layer) in classes and families.has_outgrown_deepspeed(layer)
+        if path and type(layer) in classes and families.is_from_transformers(layer)
     }
     settings = getattr(model, "config", None) if config.config is None else config.config
     parallel = config.tensor_parallel

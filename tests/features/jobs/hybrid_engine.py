@@ -31,7 +31,7 @@ def counting_gathers():
     return patch.object(PartitionedParameterCoordinator, name, autospec=True, side_effect=gather)
 
 
-def generate_and_train(kind, stage, **options):
+def generate_and_train(kind, stage, slots=None, **options):
     config = {
         "train_micro_batch_size_per_gpu": 2,
         "optimizer": {"type": "AdamW", "params": {"lr": 0.05}},
@@ -51,6 +51,7 @@ def generate_and_train(kind, stage, **options):
     rank = deepspeed.comm.get_rank()
     batch = prompts(seed=rank)
     request = RolloutRequest(batch["input_ids"], batch["attention_mask"])
+    greedy = SamplingConfig(NEW_TOKENS, temperature=0.0, continuous_batch_size=slots)
     rounds = []
     for _ in range(2):
         engine.eval()
@@ -58,7 +59,7 @@ def generate_and_train(kind, stage, **options):
         # One rank stops early, which must not leave the other waiting for its parameters.
         with counting_gathers() as gathers:
             uneven = engine.generate(**batch, max_new_tokens=NEW_TOKENS - rank)
-        sampled = rollout.generate(request, SamplingConfig(NEW_TOKENS, temperature=0.0))
+        sampled = rollout.generate(request, greedy)
         rounds.append(
             {
                 "plain": plain.generate(**batch, max_new_tokens=NEW_TOKENS).tolist(),
