@@ -17,6 +17,7 @@ _MODELS = {
     "mixtral": _LLAMA | {"num_local_experts": 4, "experts_implementation": "eager"},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
     "bert": {"intermediate_size": 48},
+    "roberta": {"intermediate_size": 48},
     "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 3},
     "gptj": {"rotary_dim": 4},
 }
@@ -30,7 +31,7 @@ def tiny_model(kind, **options):
     tokens = {"pad_token_id": PAD, "bos_token_id": None, "eos_token_id": None}
     options = _SIZES | _MODELS[kind] | tokens | options
     config = transformers.AutoConfig.for_model(kind, vocab_size=VOCABULARY, **options)
-    head = "MaskedLM" if kind == "bert" else "CausalLM"
+    head = "MaskedLM" if "bert" in kind else "CausalLM"
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, param in model.named_parameters():

@@ -30,6 +30,7 @@ CASES = {
     "4 OPT": ({"kind": "opt"}, None),
     "4 OPT-350m": ({"kind": "opt", "settings": {"do_layer_norm_before": False}}, "do_layer_norm"),
     "4 BERT": ({"kind": "bert"}, None),
+    "4 RoBERTa": ({"kind": "roberta"}, None),
     "4 GPT-Neo": ({"kind": "gpt_neo"}, None),
     "4 GPT-J": ({"kind": "gptj"}, "GPTJBlock of Transformers 4"),
     "5 GPT-2": ({"kind": "gpt2"}, "GPT2Block of Transformers 5"),

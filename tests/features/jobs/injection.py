@@ -33,7 +33,7 @@ def compare(kind, settings=None, dtype="float32", **options):
         expected = plain(**batch).logits
         error = (engine(**batch).logits - expected)[batch["attention_mask"].bool()]
         errors.append((error.abs().max() / expected.abs().max()).item())
-        if kind != "bert":
+        if "bert" not in kind:
             tokens.append([m.generate(**batch, max_new_tokens=6).tolist() for m in (engine, plain)])
     injected = sum(isinstance(layer, DeepSpeedTransformerInference) for layer in model.modules())
     return {
