@@ -1,15 +1,12 @@
-"""Settings that pass DeepSpeed's parser, and then stop the job or do nothing."""
+"""What a trial on one device cannot show: conflicts with the real job, and idle settings."""
 
 from collections.abc import Iterator
 from typing import Any
-
-from deepspeed.runtime.config import DtypeEnum
 
 from ds_xpu.report.config.job import Job
 from ds_xpu.report.config.parser import Parsed
 from ds_xpu.report.findings import Check, count
 
-_TESTED_WITH_ZERO = ("adam", "adamw", "adagrad", "lion", "muon")
 _STAGE_3_SWITCHES = (
     "zero_quantized_weights",
     "zero_quantized_nontrainable_weights",
@@ -33,16 +30,7 @@ def check_idle_features(parsed: Parsed, job: Job) -> Iterator[Check]:
 
 
 def _conflicts(parsed: Parsed, job: Job) -> Iterator[tuple[str, str]]:
-    zero, optimizer = parsed.zero_config, parsed.optimizer_name
-    untested = optimizer and optimizer not in _TESTED_WITH_ZERO
-    if zero.stage and untested and not parsed.zero_allow_untested_optimizer:
-        advice = 'Add "zero_allow_untested_optimizer": true.'
-        yield f"ZeRO refuses the optimizer {optimizer} as untested.", advice
-    if optimizer == "lamb" and parsed.float16_config.loss_scale != 0:
-        yield "Lamb needs dynamic loss scaling.", "Set fp16.loss_scale to 0."
-    if zero.legacy_stage1:
-        yield "DeepSpeed no longer has the legacy stage 1.", "Remove legacy_stage1."
-
+    zero = parsed.zero_config
     for name in ("offload_optimizer", "offload_param"):
         offload = getattr(zero, name)
         if zero.stage == 3 and offloads_to(offload) == "nvme" and not offload.nvme_path:
@@ -53,23 +41,6 @@ def _conflicts(parsed: Parsed, job: Job) -> Iterator[tuple[str, str]]:
     if zero.stage == 3 and job.gpus and 1 < group < job.gpus and job.gpus % group:
         summary = f"zero_hpz_partition_size {group} does not divide {count(job.gpus, 'device')}."
         yield summary, "Set it to the number of devices on a node."
-    yield from _dtype_conflicts(parsed)
-
-
-def _dtype_conflicts(parsed: Parsed) -> Iterator[tuple[str, str]]:
-    model = "fp16" if parsed.float16_config.enabled else "fp32"
-    model = "bf16" if parsed.bfloat16_config.enabled else model
-    for key in ("param_dtype", "grad_accum_dtype"):
-        if (value := getattr(parsed, key)) is None:
-            continue
-        try:
-            dtype = DtypeEnum(value).name
-        except ValueError:
-            yield f"data_types.{key} is {value!r}, not a type.", "Use fp32, bf16 or fp16."
-            continue
-        # Only ZeRO can accumulate in another type than the model's.
-        if dtype != model and (key == "param_dtype" or not parsed.zero_enabled):
-            yield f"data_types.{key} is {dtype}, but the model is {model}.", f"Remove {key}."
 
 
 def _idle_features(parsed: Parsed, job: Job) -> Iterator[tuple[str, str]]:

@@ -8,11 +8,14 @@ from typing import Any
 from ds_xpu.report.config import schema
 from ds_xpu.report.config.schema import Section
 from ds_xpu.report.config.source import Config
-from ds_xpu.report.findings import Check
+from ds_xpu.report.findings import Check, Status
 
 _QUOTED_LITERAL = re.compile(r"(true|false|[-+]?[\d.]*\d(?:e[-+]?\d+)?),?", re.IGNORECASE)
 _SIMILAR_ENOUGH = 0.75
 _MEANT_INSTEAD = {"max_grad_norm": "gradient_clipping", "learning_rate": "optimizer.params.lr"}
+_REMOVED_OPTIMIZERS = {"onebitadam": "Adam", "zerooneadam": "Adam", "onebitlamb": "Lamb"}
+# How people write a comment where JSON has none.
+_NOTE = re.compile(r"[_#/$]|comments?\d*$", re.IGNORECASE)
 
 
 def check_keys(config: Config) -> tuple[Config, list[Check]]:
@@ -23,6 +26,8 @@ def check_keys(config: Config) -> tuple[Config, list[Check]]:
     def sound_part(values: Config, section: Section, path: str) -> Config:
         kept = {}
         for key, value in values.items():
+            if _NOTE.match(key) and not section.refuses_others:
+                continue
             fault = _check_key(key, section, path, root) or _check_value(key, value, section, path)
             if fault:
                 checks.append(fault)
@@ -32,7 +37,22 @@ def check_keys(config: Config) -> tuple[Config, list[Check]]:
                 kept[key] = value
         return kept
 
-    return sound_part(config, root, ""), checks
+    sound = sound_part(config, root, "")
+    return sound, [*checks, *_check_scheduler(config)]
+
+
+def _check_scheduler(config: Config) -> Iterator[Check]:
+    """The trial can find a key that is wrong, but not one that is absent."""
+    name = schema.type_of(config, "scheduler")
+    if name not in schema.schedulers():
+        return
+    given = config["scheduler"].get("params")
+    if given is None:
+        summary = f"{name} needs scheduler.params, even if that is empty."
+        yield Check("config.value", "fail", summary, 'Add "params": {} to the scheduler.')
+    for key in schema.required_parameters(schema.schedulers()[name]):
+        if not (isinstance(given, dict) and key in given):
+            yield Check("config.value", "fail", f"{name} needs scheduler.params.{key}.", "Add it.")
 
 
 def _check_key(key: str, section: Section, path: str, root: Section) -> Check | None:
@@ -49,11 +69,11 @@ def _check_key(key: str, section: Section, path: str, root: Section) -> Check | 
     nearest = _nearest(key, section.keys)
     meant = _MEANT_INSTEAD.get(key) or (homes[0] if len(homes) == 1 else None)
     meant = meant or (_join(path, nearest) if nearest else _nearest(name, homes, cutoff=0))
-    if meant:
-        return Check("config.unknown-key", "fail", summary, f"Did you mean {meant}?")
-    if section.refuses_others:
-        return Check("config.unknown-key", "fail", summary, "Remove it.")
-    return Check("config.unknown-key", "warn", summary, "Remove it, unless your script reads it.")
+    removal = "Remove it." if section.refuses_others else "Remove it, unless your script reads it."
+    status: Status = "fail" if section.refuses_others else "warn"
+    return Check(
+        "config.unknown-key", status, summary, f"Did you mean {meant}?" if meant else removal
+    )
 
 
 def _check_value(key: str, value: Any, section: Section, path: str) -> Check | None:
@@ -89,9 +109,16 @@ def _check_type(section: str, name: Any) -> Check | None:
             "config.value", "fail", f"{section} has no type.", f"Name one in {section}.type."
         )
     names = schema.optimizer_names() if section == "optimizer" else list(schema.schedulers())
-    if name in names or name == "auto" or (section == "optimizer" and name.lower() in names):
+    if name in names or (section == "optimizer" and name.lower() in names):
         return None
-    nearest = _nearest(name, names, cutoff=0.6)
+    if section == "optimizer" and (plain := _REMOVED_OPTIMIZERS.get(name.lower())):
+        summary = f"DeepSpeed no longer has its 1-bit and 0/1 optimizers, such as {name}."
+        advice = f"Use {plain}, and drop the params that only {name} took, such as freeze_step."
+        return Check("config.value", "fail", summary, advice)
+    # FusedAdam and adamw_torch mean Adam and AdamW, though NAdam is nearer in spelling.
+    within = [known for known in names if known.islower() and known in name.lower()]
+    plainest = max(within, key=len, default="").capitalize()
+    nearest = _nearest(name, names, cutoff=0.9) or plainest or _nearest(name, names, cutoff=0.6)
     advice = f"Did you mean {nearest}?" if nearest else f"Set {section}.type to one that it has."
     return Check("config.value", "fail", f"DeepSpeed has no {section} {name!r}.", advice)
 

@@ -1,138 +1,156 @@
-"""Estimate the model state that each device holds: weights, gradients and the optimizer's state."""
+"""Whether a config's job fits the device and the host."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-from ds_xpu.report.config.features import offloads_to
-from ds_xpu.report.config.job import DEVICES, Device, Job
+from ds_xpu.report.config.job import Device, Job
 from ds_xpu.report.config.parser import Parsed
-from ds_xpu.report.findings import GIB, Check, count, gib
+from ds_xpu.report.findings import GIB, Check, Status, count, gib
+from ds_xpu.report.memory.estimate import USABLE_SHARE, Estimate, estimate
+from ds_xpu.report.memory.layout import Layout, layout_of
+from ds_xpu.report.memory.timeline import Timeline, Workload, without_a_model
 
-_MOMENTS = {"lion": 1, "adagrad": 1, "SGD": 1}  # the others, like Adam, are taken to have two
-_CROWDED = 0.85
+if TYPE_CHECKING:
+    from ds_xpu.report.memory.trace import Model
 
 
 @dataclass(frozen=True)
-class Part:
-    name: str
-    size: float
-    largest_tensor: float  # 0 where DeepSpeed keeps the model's own tensors
-    offloaded_to: str | None = None
+class Verdict:
+    checks: list[Check]
+    memory: list[dict[str, Any]] = field(default_factory=list)
+    peak: list[dict[str, Any]] = field(default_factory=list)
+    peak_bytes: int | None = None
+    host_bytes: int | None = None  # on each node
 
 
-def check_memory(
-    parsed: Parsed, job: Job, replicas: int
-) -> tuple[list[Check], list[dict[str, Any]]]:
-    if job.params is None:
-        return [], []
-    # A model that is split over several devices has that much less on each.
-    parts = _parts(parsed, job.params * replicas / (job.gpus or 1), replicas)
-    on_device = [part for part in parts if not part.offloaded_to]
-    total = sum(part.size for part in on_device)
-    summary = f"Model state takes {gib(total)} per device, with {count(job.gpus or 1, 'device')}"
-    rows = [
-        {
-            "part": part.name,
-            "size_gib": round(part.size / GIB, 1),
-            "where": part.offloaded_to or "device",
-        }
-        for part in parts
+def check_memory(parsed: Parsed, job: Job, model: "Model | None", replicas: int) -> Verdict:
+    layout = layout_of(parsed, replicas)
+
+    def estimated(timeline: Timeline) -> Estimate:
+        # A model that is split over several devices has that much less on each.
+        if (split := (job.gpus or 1) // replicas) > 1:
+            timeline = replace(timeline, sizes=[-(-size // split) for size in timeline.sizes])
+        return estimate(timeline, layout, job.device.memory if job.device else None)
+
+    devices, notes = count(job.gpus or 1, "device"), []
+    if model:
+        work = _workload(parsed, job, model, layout)
+        result = estimated(model.trace(work))
+        setting = f"{devices} and {work.micro_batch} x {work.seq_len} tokens on each"
+        if work.micro_batch > 1 and job.device:
+            padded = estimated(model.trace(replace(work, padded=True)))
+            notes += check_padding("config.memory", result, padded, job.device)
+    elif job.params:
+        result = estimated(without_a_model(job.params))
+        setting = f"{devices}, before activations (--model adds those)"
+    else:
+        return Verdict([])
+
+    summary = f"The peak is {gib(result.peak)}, in {result.phase}, with {setting}"
+    if job.device:
+        checks = [_check_device(summary, result, job.device, _ways_to_shrink(layout))]
+        checks += [*notes, *_check_allocations(layout, result, job.device)]
+    else:
+        checks = [Check("config.memory", "ok", f"{summary}.")]
+    host = result.host * job.gpus_on_a_node
+    if job.host_ram:
+        checks.append(_check_host(host, job.host_ram, job))
+    state = [
+        {"part": p.name, "size_gib": round(p.size / GIB, 1), "where": p.offloaded_to or "device"}
+        for p in result.state
     ]
-    if job.device is None:
-        return [Check("config.memory", "ok", f"{summary}. Activations come on top.")], rows
-    device = DEVICES[job.device]
-    fit = _check_fit(summary, total, device, _ways_to_shrink(parsed))
-    return [fit, *_check_allocations(parsed, on_device, device)], rows
-
-
-def _parts(parsed: Parsed, params: float, replicas: int) -> list[Part]:
-    zero, fp16, bf16 = parsed.zero_config, parsed.float16_config, parsed.bfloat16_config
-    stage, mixed = int(zero.stage), fp16.enabled or bf16.enabled
-    weight = 2 if mixed else 4
-    gradient = 4 if parsed.grad_accum_dtype in ("fp32", "float32") else weight
-    master = 2 if fp16.fp16_master_weights_and_grads or bf16.bf16_master_weights_and_grads else 4
-    moment = 2 if bf16.bf16_optimizer_states else 4
-    optimizer_home = offloads_to(zero.offload_optimizer) if stage else None
-
-    def share(from_stage: int) -> float:
-        return params / replicas if stage >= from_stage else params
-
-    # DeepSpeed flattens each part into one tensor, but stage 3 cuts the optimizer's into groups.
-    flattened = stage > 0 or mixed
-    group = (min(share(1), zero.sub_group_size) if stage == 3 else share(1)) * flattened
-    parts = [
-        Part(
-            "weights",
-            weight * share(3),
-            weight * share(3) * flattened,
-            offloads_to(zero.offload_param) if stage == 3 else None,
-        ),
-        Part(
-            "gradients",
-            gradient * share(2),
-            gradient * share(2) * (stage == 3),
-            optimizer_home if stage >= 2 else None,
-        ),
+    peak = [
+        {"part": name, "size_gib": round(size / GIB, 2)}
+        for name, size in result.parts._asdict().items()
     ]
-    if stage == 3 and zero.zero_hpz_partition_size > 1:
-        parts.append(
-            Part("node's copy of weights", weight * params / zero.zero_hpz_partition_size, 0)
-        )
-
-    state = (master * flattened + moment * _MOMENTS.get(parsed.optimizer_name, 2)) * share(1)
-    away = zero.offload_optimizer.ratio if optimizer_home else 0
-    if away < 1:
-        parts.append(Part("optimizer state", state * (1 - away), max(master, moment) * group))
-    if away > 0:
-        parts.append(
-            Part("optimizer state", state * away, 0, optimizer_home if stage == 3 else "cpu")
-        )
-    return parts
+    return Verdict(checks, state, peak, result.peak, host)
 
 
-def _ways_to_shrink(parsed: Parsed) -> str:
-    zero = parsed.zero_config
-    ways = {
-        "turn bf16 on": not (parsed.float16_config.enabled or parsed.bfloat16_config.enabled),
-        "raise the ZeRO stage": zero.stage < 3,
-        "add offload_optimizer": not offloads_to(zero.offload_optimizer),
-        "add offload_param": zero.stage == 3 and not offloads_to(zero.offload_param),
-    }
-    return (
-        ", or ".join(["Use more devices", *(way for way, is_open in ways.items() if is_open)]) + "."
+def check_padding(check_id: str, full: Estimate, padded: Estimate, device: Device) -> list[Check]:
+    if not full.peak <= USABLE_SHARE * device.memory < padded.peak:
+        return []
+    summary = (
+        f"A padded or packed batch would peak at {gib(padded.peak)}, "
+        "as torch's flash attention for XPUs takes no mask."
+    )
+    advice = "Give every sequence the same length, or use a micro batch of 1 and accumulate."
+    return [Check(check_id, "warn", summary, advice)]
+
+
+def _workload(parsed: Parsed, job: Job, model: "Model", layout: Layout) -> Workload:
+    return Workload(
+        seq_len=job.seq_len or model.usual_length,
+        micro_batch=parsed.train_micro_batch_size_per_gpu,
+        checkpointing=job.checkpointing,
+        liger=job.liger,
+        lora_rank=job.lora_rank,
+        dtype=layout.traffic.dtype,
+        has_flash=job.device.has_flash if job.device else True,
     )
 
 
-def _check_fit(summary: str, total: float, device: Device, advice: str) -> Check:
+def _status(needed: float, available: int) -> Status:
+    return "fail" if needed > available else "warn" if needed > USABLE_SHARE * available else "ok"
+
+
+def _check_device(summary: str, result: Estimate, device: Device, advice: str) -> Check:
+    status = _status(result.peak, device.memory)
     summary += f"; the {device.name} has {gib(device.memory)}"
-    if total > device.memory:
-        return Check("config.memory", "fail", f"{summary}.", advice)
-    summary += f", which leaves {gib(device.memory - total)} for activations and buffers."
-    if total > _CROWDED * device.memory:
-        return Check("config.memory", "warn", summary, advice)
-    return Check("config.memory", "ok", summary)
+    summary += "." if status == "fail" else f", which leaves {gib(device.memory - result.peak)}."
+    return Check("config.memory", status, summary, "" if status == "ok" else advice)
 
 
-def _check_allocations(parsed: Parsed, parts: list[Part], device: Device) -> Iterator[Check]:
+def _check_host(needed: int, available: int, job: Job) -> Check:
+    status = _status(needed, available)
+    summary = (
+        f"A node with {count(job.gpus_on_a_node, 'device')} needs {gib(needed)} of host memory "
+        f"to load or offload the model, and has {gib(available)}."
+    )
+    advice = (
+        "Use more nodes, or stage 3 with NVMe offload or with pin_memory off. "
+        "If the job is for another machine, give its --host-ram."
+    )
+    return Check("config.host-memory", status, summary, "" if status == "ok" else advice)
+
+
+def _ways_to_shrink(layout: Layout) -> str:
+    traffic = layout.traffic
+    ways = {
+        "turn bf16 on": traffic.weight == 4,
+        "raise the ZeRO stage": traffic.stage < 3,
+        "add offload_optimizer": not traffic.optimizer_home,
+        "add offload_param": traffic.stage == 3 and not traffic.weights_home,
+    }
+    advice = ", or ".join(["Use more devices", *(way for way, is_open in ways.items() if is_open)])
+    return f"{advice}. `ds_xpu_report plan` finds a config that fits."
+
+
+def _check_allocations(layout: Layout, result: Estimate, device: Device) -> Iterator[Check]:
     if device.allocation_cap is None:
         return
-    cap = f"the {device.name} allocates at most 4 GB at once"
-    zero = parsed.zero_config
-    for part in parts:
-        if part.largest_tensor > device.allocation_cap:
-            if zero.stage == 3 and part.name == "optimizer state":
-                advice = "Lower zero_optimization.sub_group_size to 5e8."
-            elif zero.stage == 3:
-                advice = "Use more devices, or offload them."
-            else:
-                advice = "Use ZeRO stage 3, or give the optimizer several smaller parameter groups."
+    traffic = layout.traffic
+    tensors = {
+        f"The {part.name}": (part.largest_tensor, _how_to_cut(part.name, traffic.stage))
+        for part in result.state
+        if not part.offloaded_to
+    }
+    bucket = traffic.bucket * traffic.weight * bool(traffic.stage)
+    tensors["reduce_bucket_size"] = bucket, "Lower it to 5e8."
+    if all(size < result.largest_allocation for size, _ in tensors.values()):
+        tensors["The model"] = result.largest_allocation, "Use fewer tokens in a micro batch."
+    for name, (size, advice) in tensors.items():
+        if size > device.allocation_cap:
             summary = (
-                f"The {part.name} would need one tensor of {gib(part.largest_tensor)}, and {cap}."
+                f"{name} would need one tensor of {gib(size)}, "
+                f"and the {device.name} allocates at most 4 GB at once."
             )
             yield Check("config.allocation", "warn", summary, advice)
-    mixed = parsed.float16_config.enabled or parsed.bfloat16_config.enabled
-    bucket = zero.reduce_bucket_size * (2 if mixed else 4)
-    if zero.stage and bucket > device.allocation_cap:
-        summary = f"reduce_bucket_size makes a tensor of {gib(bucket)}, and {cap}."
-        yield Check("config.allocation", "warn", summary, "Lower it to 5e8.")
+
+
+def _how_to_cut(part: str, stage: int) -> str:
+    if stage < 3:
+        return "Use ZeRO stage 3, or give the optimizer several smaller parameter groups."
+    if part == "optimizer state":
+        return "Lower zero_optimization.sub_group_size to 5e8."
+    return "Use more devices, or offload them."

@@ -1,13 +1,15 @@
-"""The ops that a config makes DeepSpeed load, and whether they exist here."""
+"""The ops, packages and hardware that a config needs, and whether they exist here."""
 
+import json
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from ds_xpu.op_builder.catalog import builder_class
 from ds_xpu.op_builder.support import OPS
 from ds_xpu.report.config.features import offloads_to
 from ds_xpu.report.config.parser import Parsed
-from ds_xpu.report.config.source import Config
-from ds_xpu.report.findings import Check, fix
+from ds_xpu.report.config.source import Config, value_at
+from ds_xpu.report.findings import Check, Status, fix
 
 # By optimizer, its builder on the device and its builder when offloaded.
 _OPTIMIZER_BUILDERS = {
@@ -17,15 +19,22 @@ _OPTIMIZER_BUILDERS = {
     "lion": ("FusedLionBuilder", "CPULionBuilder"),
     "lamb": ("FusedLambBuilder", "FusedLambBuilder"),
     "adagrad": (None, "CPUAdagradBuilder"),
+    None: (None, "CPUAdamBuilder"),  # Trainer and Accelerate put it in place of the script's own
+}
+_MONITOR_PACKAGES = {
+    "tensorboard": ("tensorboard", "tensorboardX"),
+    "wandb": ("wandb",),
+    "comet": ("comet_ml",),
 }
 
 
 def check_needs(config: Config, parsed: Parsed) -> list[Check]:
     needs = dict(_builders(config, parsed))
     checks = [
-        Check("config.ops", "fail", f"{setting} works only on NVIDIA GPUs.", "Remove it.")
-        for setting in _cuda_only(parsed)
+        Check("config.ops", status, f"{setting} works only on NVIDIA GPUs.", instead)
+        for setting, status, instead in _cuda_only(parsed)
     ]
+    checks += _check_monitors(config)
     for builder, setting in needs.items():
         op = OPS[builder]
         if op.provider == "unavailable":
@@ -33,7 +42,7 @@ def check_needs(config: Config, parsed: Parsed) -> list[Check]:
             checks.append(Check("config.ops", "fail", summary, f"Instead, {op.note}."))
         elif not builder_class(builder)().is_compatible():
             summary = f"{setting} needs the op {op.name}, which this machine cannot build."
-            command = "sudo apt install g++" + " libaio-dev" * (op.name == "async_io")
+            command = "sudo apt install g++" + " libaio-dev" * op.needs_libaio
             checks.append(Check("config.ops", "fail", summary, fix("Where the job runs:", command)))
     names = ", ".join(OPS[builder].name for builder in needs)
     return checks or [Check("config.ops", "ok", f"It needs {names or 'no compiled op'}.")]
@@ -44,7 +53,10 @@ def _builders(config: Config, parsed: Parsed) -> Iterator[tuple[str, str]]:
     offloaded = offloads_to(zero.offload_optimizer) is not None
     on_device, on_host = _OPTIMIZER_BUILDERS.get(parsed.optimizer_name, (None, None))
     builder = on_host if offloaded else on_device
-    if builder and not (parsed.optimizer_params or {}).get("torch_adam"):
+    if builder and parsed.optimizer_name is None:
+        if parsed.zero_force_ds_cpu_optimizer:
+            yield builder, "offload_optimizer"
+    elif builder and not value_at(config, "optimizer.params.torch_adam"):
         yield builder, f"The optimizer {parsed.optimizer_name}"
     if zero.stage == 3:
         if "nvme" in (offloads_to(zero.offload_optimizer), offloads_to(zero.offload_param)):
@@ -52,20 +64,49 @@ def _builders(config: Config, parsed: Parsed) -> Iterator[tuple[str, str]]:
         weights = zero.zero_quantized_weights or zero.zero_quantized_nontrainable_weights
         if weights or zero.zero_quantized_gradients:
             yield "QuantizerBuilder", "ZeRO++"
-    if (config.get("aio") or {}).get("use_gds"):
+    if value_at(config, "aio.use_gds"):
         yield "GDSBuilder", "aio.use_gds"
     if parsed.compile_config.deepcompile:
         yield "DeepCompileBuilder", "compile.deepcompile"
     if parsed.hybrid_engine.enabled:
         yield "InferenceBuilder", "hybrid_engine"
-    routing = parsed.data_efficiency_config.get("data_routing", {})
-    if parsed.data_efficiency_enabled and routing.get("random_ltd", {}).get("enabled"):
+    drops_tokens = value_at(config, "data_efficiency.data_routing.random_ltd.enabled")
+    if parsed.data_efficiency_enabled and drops_tokens:
         yield "RandomLTDBuilder", "random_ltd"
 
 
-def _cuda_only(parsed: Parsed) -> Iterator[str]:
+def _check_monitors(config: Config) -> Iterator[Check]:
+    for monitor, packages in _MONITOR_PACKAGES.items():
+        if value_at(config, f"{monitor}.enabled") and not any(map(find_spec, packages)):
+            summary = f"{monitor}.enabled needs the package {packages[0]}, which is not installed."
+            advice = fix("Where the job runs:", f"pip install {packages[0]}")
+            yield Check("config.ops", "warn", summary, advice)
+
+
+def _cuda_only(parsed: Parsed) -> Iterator[tuple[str, Status, str]]:
+    """Each such setting, whether it stops the job or only slows it, and what to use instead."""
+    zero, experts = parsed.zero_config, parsed.expert_parallel_config
     if parsed.deterministic_mode:
-        yield "deterministic_mode"
-    offload = parsed.zero_config.offload_optimizer
-    if offload and offload.super_offload:
-        yield "super_offload"
+        instead = "Remove it, and call torch.use_deterministic_algorithms(True) in the script."
+        yield "deterministic_mode", "fail", instead
+    if zero.offload_optimizer and zero.offload_optimizer.super_offload:
+        yield "super_offload", "fail", 'Remove it, and keep offload_optimizer with "device": "cpu".'
+    if zero.reflow:
+        instead = "Reflow still runs. Bind each rank near its GPU with DS_XPU_BIND_CPUS=1."
+        yield "Reflow's batched copying, and its choice of NUMA node,", "warn", instead
+    if experts.enabled:
+        for key, refused, instead in (
+            ("async_split_plan", (True,), "false"),
+            ("combine_impl", ("fused_weighted_sum",), '"weighted_sum"'),
+            ("row_weighting_impl", ("fused", "activation"), '"eager"'),
+            ("comm_backend", ("deepep",), '"comm"'),
+        ):
+            if (value := getattr(experts, key)) in refused:
+                yield f"expert_parallel.{key} = {json.dumps(value)}", "fail", f"Use {instead}."
+
+    if (backend := parsed.tensor_parallel_config.vocab_parallel_ce_backend) != "torch":
+        instead = 'Use "torch": the fused kernels give way to torch\'s ops anyway.'
+        yield f'The kernel behind vocab_parallel_ce_backend = "{backend}"', "warn", instead
+    if parsed.quantization_config.subchannel.enabled:
+        instead = "Remove it and train in bf16: here it is simulated in fp32, which is slower."
+        yield "The FP8 and INT8 matmul of quantization.subchannel", "warn", instead

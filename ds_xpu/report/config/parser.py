@@ -3,9 +3,10 @@
 from deepspeed.runtime.config import DeepSpeedConfig
 from pydantic import ValidationError
 
+from ds_xpu.report.config import blame
 from ds_xpu.report.config.job import Job
 from ds_xpu.report.config.schema import MODELS
-from ds_xpu.report.config.source import Config, auto_keys
+from ds_xpu.report.config.source import Config, edited
 from ds_xpu.report.findings import Check, count
 
 _TOTAL = "train_batch_size"
@@ -16,15 +17,23 @@ _STEPS = "gradient_accumulation_steps"
 class Parsed(DeepSpeedConfig):
     def _configure_train_batch_size(self) -> None:
         """DeepSpeed's arithmetic needs a running job's size, so `check_batch` does it later."""
+        self._batch_as_given = [getattr(self, key) for key in (_TOTAL, _MICRO, _STEPS)]
         self.train_micro_batch_size_per_gpu = self.gradient_accumulation_steps = 1
+
+    def settle_batch(self, data_parallel_size: int) -> None:
+        """Work out the micro batch and the accumulation steps, once `check_batch` has passed."""
+        total, micro, steps = self._batch_as_given
+        share = (total or 0) // data_parallel_size
+        self.train_micro_batch_size_per_gpu = micro or max(share // (steps or 1), 1)
+        self.gradient_accumulation_steps = steps or max(
+            share // self.train_micro_batch_size_per_gpu, 1
+        )
 
 
 def parse(config: Config) -> tuple[Parsed | None, list[Check]]:
-    filled = _fill_auto(config)
-    # DeepSpeed refuses this from inside its parser, where `needs` could not say what to use.
-    filled["aio"] = {**(filled.get("aio") or {}), "use_gds": False}
+    """For a config whose "auto" values are filled in."""
     try:
-        return Parsed(filled), []
+        return _parse(config), []
     except ValidationError as error:
         section = next(
             (name for name, m in MODELS.items() if m.__name__ == error.title), error.title
@@ -34,7 +43,22 @@ def parse(config: Config) -> tuple[Parsed | None, list[Check]]:
             for fault in error.errors()
         ]
     except Exception as error:  # it raises whatever a bad value happens to cause
-        return None, [_refusal(str(error) or type(error).__name__)]
+        reason = str(error) or type(error).__name__
+        needed = blame.needed_settings(config, lambda smaller: _fails_with(smaller, reason))
+        return None, [_refusal(reason, blame.advice(needed))]
+
+
+def _parse(config: Config) -> Parsed:
+    # DeepSpeed refuses this from inside its parser, where `needs` could not say what to use.
+    return Parsed(edited(config, {"aio.use_gds": None}))
+
+
+def _fails_with(config: Config, reason: str) -> bool:
+    try:
+        _parse(config)
+    except Exception as error:
+        return reason == (str(error) or type(error).__name__)
+    return False
 
 
 def replicas(config: Config, parsed: Parsed, job: Job) -> int | None:
@@ -78,25 +102,6 @@ def check_batch(config: Config, data_parallel_size: int | None) -> Check:
     return Check("config.batch", "ok", f"{total} samples a step{only}.")
 
 
-def _refusal(reason: str) -> Check:
+def _refusal(reason: str, advice: str = "Change that setting, and check again.") -> Check:
     summary = f"DeepSpeed refuses the config: {' '.join(reason.split())}"
-    return Check("config.parser", "fail", summary, "Change that setting, and check again.")
-
-
-def _fill_auto(config: Config) -> Config:
-    """Defaults for "auto", except that a job is taken to be in bf16 and at ZeRO stage 3."""
-    filled, autos = _without_auto(config), auto_keys(config)
-    mixed = any((filled.get(name) or {}).get("enabled") for name in ("fp16", "bf16", "bfloat16"))
-    if not mixed and {"fp16.enabled", "bf16.enabled", "bfloat16.enabled"} & set(autos):
-        filled["bf16"] = {**(filled.get("bf16") or {}), "enabled": True}
-    if "zero_optimization.stage" in autos:
-        filled["zero_optimization"]["stage"] = 3
-    return filled
-
-
-def _without_auto(values: Config) -> Config:
-    return {
-        key: _without_auto(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if value != "auto"
-    }
+    return Check("config.parser", "fail", summary, advice)

@@ -23,6 +23,7 @@ from deepspeed.runtime.config import (
     HybridEngineConfig,
 )
 from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
+from deepspeed.runtime.quantization.config import DeepSpeedQuantizationConfig
 from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from pydantic import BaseModel
@@ -43,6 +44,7 @@ MODELS = {
     "compile": CompileConfig,
     "hybrid_engine": HybridEngineConfig,
     "tensor_parallel": TPTrainingConfig,
+    "quantization": DeepSpeedQuantizationConfig,
 }
 _READ_KEY_BY_KEY = (
     "activation_checkpointing",
@@ -52,7 +54,7 @@ _READ_KEY_BY_KEY = (
     "flops_profiler",
     "torch_autocast",
 )
-UNCHECKED_SECTIONS = ("autotuning", "data_efficiency", "pipeline", "timers")
+UNCHECKED_SECTIONS = ("autotuning", "data_efficiency", "expert_parallel", "pipeline", "timers")
 # Read by deepspeed.initialize, not by the parser.
 _MESH_KEYS = ("data_parallel_size", "sequence_parallel_size")
 _ADAM_SWITCHES = ("torch_adam", "adam_w_mode", "fp32_optimizer_states")
@@ -118,6 +120,21 @@ def schema_for(config: Config) -> Section:
         {"type": None, "params": _parameters(scheduler) if scheduler else None}
     )
     return schema
+
+
+def switches() -> dict[str, bool]:
+    """The settings of the engine and of ZeRO that are on or off, with their defaults."""
+    zero = {
+        f"zero_optimization.{each.alias or name}": each.default
+        for name, each in DeepSpeedZeroConfig.model_fields.items()
+    }
+    defaults = _watched_config().asked | zero
+    return {name: value for name, value in defaults.items() if isinstance(value, bool)}
+
+
+def required_parameters(constructor: Callable[..., Any]) -> list[str]:
+    _, *parameters = inspect.signature(constructor).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
 
 
 def removal_notice(section: str, key: str) -> str | None:

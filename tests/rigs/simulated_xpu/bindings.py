@@ -32,6 +32,12 @@ def _exchange_device(index):
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
     """torch's choice of a fused attention kernel has no entry for xpu in a CPU build."""
+    # As on a Max, whose flash attention takes no mask or dropout. Arc A-series has none.
+    is_plain = attn_mask is None and not dropout_p and query.dim() == 4
+    fits_kernel = query.element_size() == 2 and query.shape[-1] == value.shape[-1] <= 192
+    if is_plain and fits_kernel and devices.properties(0).has_fp64:
+        flash = torch._scaled_dot_product_flash_attention_for_cpu
+        return flash(query, key, value, 0.0, is_causal, scale=options.get("scale"))[0]
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
     return torch._scaled_dot_product_attention_math(

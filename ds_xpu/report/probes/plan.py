@@ -1,0 +1,27 @@
+"""Trace a model, and estimate each way to train it."""
+
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+from ds_xpu.report.config.job import Job
+from ds_xpu.report.findings import UsageError
+from ds_xpu.report.memory import open_model
+from ds_xpu.report.plan.choices import Request
+from ds_xpu.report.probes import Facts
+
+
+def run(job: dict[str, Any], micro_batch: int, accumulation: int) -> Iterator[Facts]:
+    wanted = Job.from_json(job)
+    assert wanted.model and wanted.device
+    try:
+        yield {"step": "reading the model's config"}
+        model = open_model(wanted.model)
+        from ds_xpu.report.plan.answer import answer
+
+        gc.disable()  # it would sweep the timelines again and again, and they hold no garbage
+        yield {"step": "tracing the model"}
+        length = wanted.seq_len or model.usual_length
+        yield answer(Request(wanted, wanted.device, length, micro_batch, accumulation), model)
+    except UsageError as error:
+        yield {"refusal": str(error)}

@@ -1,0 +1,76 @@
+"""Trains each case of a JSON file for a few steps, and reports the device's peak memory.
+
+A case has a `model` (the path of a config.json), a DeepSpeed `config` without "auto", a `seq_len`,
+and perhaps `checkpointing`, `lora_rank`, `int8_base` and `fused`.
+"""
+
+import gc
+import json
+import os
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import deepspeed
+import torch
+import transformers
+from deepspeed.accelerator import get_accelerator
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from tests.rigs.worker import run_scenarios
+
+
+def freeze_matrix(module, name, parameter):
+    if parameter.dim() > 1:
+        parameter.requires_grad_(False)
+
+
+def build(case):
+    settings = transformers.AutoConfig.from_pretrained(case["model"], use_cache=False)
+    is_encoder = settings.model_type == "bert"
+    auto = transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
+    config = case["config"]
+    dtype = torch.bfloat16 if config.get("bf16", {}).get("enabled") else torch.float32
+    # As Trainer does at stage 3, so that no device ever holds the whole model.
+    with ExitStack() as loading:
+        if config["zero_optimization"]["stage"] == 3:
+            loading.enter_context(deepspeed.zero.Init(config_dict_or_path=config))
+        if case.get("int8_base"):
+            loading.enter_context(register_module_parameter_registration_hook(freeze_matrix))
+        model = auto.from_config(settings, dtype=dtype)
+    if case.get("checkpointing"):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if rank := case.get("lora_rank"):
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+    return model, settings
+
+
+def measure(case):
+    os.environ["DS_XPU_FUSED_STEP"] = str(int(case.get("fused", True)))
+    gc.collect()
+    before = torch.accelerator.memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
+    model, settings = build(case)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    engine, *_ = deepspeed.initialize(model=model, model_parameters=trained, config=case["config"])
+    shape = (engine.train_micro_batch_size_per_gpu(), case["seq_len"])
+    tokens = torch.randint(settings.vocab_size, shape, device=engine.device)
+    losses = []
+    # The moments exist, and ZeRO-3 prefetches, only from the second step.
+    for _ in range(2 * engine.gradient_accumulation_steps()):
+        loss = engine(input_ids=tokens, labels=tokens).loss
+        engine.backward(loss)
+        engine.step()
+        losses.append(loss.item())
+    engine.destroy()
+    return {"peak": torch.accelerator.max_memory_allocated() - before, "losses": losses}
+
+
+if __name__ == "__main__":
+    deepspeed.init_distributed(get_accelerator().communication_backend_name())
+    get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
+    cases = json.loads(Path(sys.argv[1]).read_text())
+    run_scenarios({name: partial(measure, case) for name, case in cases.items()})

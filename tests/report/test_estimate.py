@@ -1,0 +1,80 @@
+"""The estimate against the peak that real DeepSpeed reaches on the simulated device."""
+
+import pytest
+
+from ds_xpu.report.config.job import Job
+from tests.report import peaks
+
+# By family, the length and the bucket. They put the peak in different phases.
+SHAPES = {"gpt2": (32, 50_000), "qwen2": (128, 200_000), "bert": (96, 1_000_000)}
+CPU = {"device": "cpu"}
+BF16_MASTERS = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+
+
+def case(family, stage, zero=None, top=None, **script):
+    seq_len, bucket = SHAPES[family]
+    sizes = {
+        "reduce_bucket_size": bucket,
+        "stage3_prefetch_bucket_size": bucket // 2,
+        "stage3_max_live_parameters": 2 * bucket,
+        "stage3_max_reuse_distance": 2 * bucket,
+        "stage3_param_persistence_threshold": 1000,
+    }
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}},
+        "zero_optimization": {"stage": stage, **sizes, **(zero or {})},
+        **(top or {}),
+    }
+    return {"family": family, "config": config, "seq_len": seq_len, "fused": True, **script}
+
+
+MATRIX = {
+    f"{family}-zero{stage}-{'fused' if fused else 'stock'}": case(family, stage, fused=fused)
+    for family in SHAPES
+    for stage in range(4)
+    for fused in (True, False)
+}
+ACCUMULATING = {"gradient_accumulation_steps": 2}
+FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
+FEATURES = {
+    **{f"accumulating-{stage}": case("gpt2", stage, top=ACCUMULATING) for stage in range(4)},
+    **{f"fp32-sums-{stage}": case("gpt2", stage, top=FP32_SUMS) for stage in (1, 2, 3)},
+    **{f"fp32-{stage}": case("gpt2", stage, top={"bf16": {}}) for stage in (0, 2)},
+    **{f"checkpoints-{stage}": case("bert", stage, checkpointing=True) for stage in (1, 3)},
+    **{f"lora-{stage}": case("qwen2", stage, lora_rank=8, checkpointing=True) for stage in (2, 3)},
+    **{f"offload-{stage}": case("gpt2", stage, {"offload_optimizer": CPU}) for stage in (2, 3)},
+    "offload-all": case("gpt2", 3, {"offload_optimizer": CPU, "offload_param": CPU}),
+    "overlap": case("gpt2", 2, {"overlap_comm": True, "reduce_bucket_size": 300_000}),
+    "micro-batch": case("qwen2", 2, top={"train_micro_batch_size_per_gpu": 3}),
+}
+
+
+def estimated(case, ranks, monkeypatch):
+    from ds_xpu.report.config.memory import check_memory
+    from ds_xpu.report.config.parser import parse
+
+    monkeypatch.setenv("DS_XPU_FUSED_STEP", str(int(case["fused"])))
+    parsed, _ = parse(case["config"])
+    parsed.settle_batch(ranks)
+    script = {key: case[key] for key in ("seq_len", "checkpointing", "lora_rank") if key in case}
+    job = Job(gpus=ranks, **script)
+    return check_memory(parsed, job, peaks.opened(case["model"]), ranks).peak_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_the_estimate_is_near_the_measured_peak(ranks, tmp_path, monkeypatch):
+    cases = MATRIX | (FEATURES if ranks == 2 else {})
+    cases = {
+        name: each | {"model": peaks.save_model(tmp_path, each["family"])}
+        for name, each in cases.items()
+    }
+    run = peaks.measure(cases, tmp_path, ranks)
+    ratios = {
+        name: estimated(each, ranks, monkeypatch) / max(rank["peak"] for rank in run.scenario(name))
+        for name, each in cases.items()
+    }
+    print({name: round(ratio, 3) for name, ratio in ratios.items()})
+    assert {name: ratio for name, ratio in ratios.items() if not 0.95 <= ratio <= 1.15} == {}

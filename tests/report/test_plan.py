@@ -1,0 +1,225 @@
+import json
+import shlex
+
+import pytest
+
+from ds_xpu.report.cli import main
+from ds_xpu.report.config.job import Device, Job, device
+from ds_xpu.report.findings import GIB, UsageError
+from ds_xpu.report.plan import launch
+from ds_xpu.report.plan.choices import Request
+from tests.report import peaks
+from tests.rigs import simulated_xpu
+
+LLAMA_1B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "tie_word_embeddings": True,
+}
+pytestmark = pytest.mark.filterwarnings("ignore:.*_checkpointing.* is deprecated")
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return peaks.save_model(tmp_path_factory.mktemp("models"), "llama", **LLAMA_1B)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return peaks.save_model(tmp_path_factory.mktemp("models"), "gpt2")
+
+
+def planned(model, card, seq_len=2048, micro_batch=1, host_gib=64, **job):
+    from ds_xpu.report.plan.answer import answer
+
+    request = Request(Job(host_ram=int(host_gib * GIB), **job), card, seq_len, micro_batch, 1)
+    result = answer(request, peaks.opened(model))
+    result["best"] = next((each for each in result["choices"] if each["chosen"]), None)
+    result["warnings"] = {c["id"]: c for c in result["checks"] if c["status"] != "ok"}
+    return result
+
+
+# What an H100 held beside the model state at the peak of the backward pass, in bytes a parameter.
+@pytest.mark.parametrize(("micro_batch", "measured"), [(1, 5.5), (4, 21.9)])
+def test_the_trace_matches_a_real_gpu(llama, micro_batch, measured):
+    from ds_xpu.report.memory.timeline import Workload
+
+    timeline = peaks.opened(llama).trace(Workload(2048, micro_batch))
+    most = max(sum(moment.peak) for moment in timeline.moments)
+    assert sum(timeline.sizes) == 1_235_814_400
+    assert most / 1_235_814_400 == pytest.approx(measured, rel=0.02)
+
+
+def test_the_trace_needs_no_dynamo_wrapper():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    assert TorchDispatchMode._should_skip_dynamo() is True
+
+
+@pytest.mark.parametrize("family", ["mixtral", "t5", "gemma2", "opt"])
+def test_other_kinds_of_model_are_traced(tmp_path, family):
+    from ds_xpu.report.memory.timeline import Workload
+
+    path = peaks.save_model(tmp_path, family, num_hidden_layers=2, decoder_start_token_id=0)
+    timeline = peaks.opened(path).trace(Workload(64, checkpointing=True))
+    graded = [each.parameters[0] for each in timeline.moments if each.event == "gradient"]
+    assert sorted(graded) == timeline.trainable
+    assert sum(timeline.moments[-1].now) < max(sum(each.peak) for each in timeline.moments) / 100
+
+
+def test_a_big_card_gets_the_plainest_config(llama):
+    result = planned(llama, device("max1100"), gpus=4)
+    assert (result["best"]["name"], result["warnings"]) == ("ZeRO-1", {})
+
+
+def test_the_plan_is_the_first_choice_that_fits(llama):
+    result = planned(llama, device("b580"), gpus=2)
+    fitting = [each for each in result["choices"] if each["fits"]]
+    assert result["best"] is fitting[0] and result["best"] is not result["choices"][0]
+    for each in result["choices"]:
+        assert sum(each["parts"].values()) == pytest.approx(each["peak_bytes"], abs=6)
+        assert each["fits"] == (
+            each["peak_bytes"] <= 0.85 * 12 * GIB and each["host_bytes"] < 54 * GIB
+        )
+
+
+def test_an_a770_has_no_flash_attention_and_no_tensor_over_4_gb(llama):
+    roomy = device("a770")._replace(memory=64 * GIB)
+    plain = planned(llama, roomy)["choices"][0]
+    assert not plain["fits"] and plain["peak_bytes"] < 32 * GIB  # its masters are 4.6 GiB
+    assert plain["parts"]["activations"] > 11 * GIB
+
+
+def test_padding_is_a_warning_where_it_would_not_fit(llama):
+    warnings = planned(llama, device("max1100"), micro_batch=3, gpus=4)["warnings"]
+    assert "padded" in warnings["plan.fit"]["summary"]
+
+
+def test_each_remedy_works(llama):
+    card = Device("GPU", 9 * GIB)
+    failure = planned(llama, card, seq_len=32768, host_gib=4)["warnings"]["plan.fit"]
+    words = failure["fix"].replace(")", " ").replace("(", " ").split()
+    cards, rank = (int(words[words.index(flag) + 1]) for flag in ("--gpus", "--lora-rank"))
+    assert failure["status"] == "fail"
+    assert planned(llama, card, 32768, host_gib=4, gpus=cards)["best"]
+    assert not planned(llama, card, 32768, host_gib=4, gpus=cards // 2)["best"]
+    assert planned(llama, card, 32768, host_gib=4, lora_rank=rank)["best"]
+
+
+def test_too_long_a_sequence_is_told_the_length_that_fits(llama):
+    failure = planned(llama, device("b580"), seq_len=131072)["warnings"]["plan.fit"]
+    length = int(failure["fix"].partition("--seq-len ")[2].partition(")")[0])
+    assert planned(llama, device("b580"), length)["best"]
+    assert not planned(llama, device("b580"), 2 * length)["best"]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"{", "cannot read"),
+        (b'{"bf16": {}}', "no model_type"),
+        (b'{"model_type": "mine", "auto_map": {"AutoConfig": "evil.Config"}}', "remote code"),
+        (b'{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
+        (b'{"model_type": "llama", "num_hidden_layers": 100000}', "limit of 512"),
+        (b'{"model_type": "vit"}', "not a language model"),
+    ],
+)
+def test_a_bad_model_is_refused_with_its_cause(tmp_path, content, words):
+    (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(UsageError, match=words):
+        planned(str(tmp_path), device("b580"))
+
+
+def test_a_config_cannot_name_code_to_run(tmp_path):
+    ran = tmp_path / "ran"
+    (tmp_path / "evil.py").write_text(f"open({str(ran)!r}, 'w')")
+    code = {
+        "auto_map": {"AutoModelForCausalLM": "evil.Model"},
+        "attn_implementation": "evil/kernel",
+    }
+    settings = {"model_type": "gpt2", **peaks.MODELS["gpt2"], **code}
+    (tmp_path / "config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
+    assert planned(str(tmp_path), device("b580"), 32)["best"] and not ran.exists()
+
+
+def test_several_nodes_are_launched_from_a_hostfile():
+    words = launch.launcher(Job(gpus=24, nodes=2))
+    assert words == ["deepspeed", "--hostfile=hostfile", "--num_nodes=2", "--num_gpus=12"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--device b580 --output /no/such/folder/x.json", "folder that exists"),
+        ("--device b580 --output {model}", "overwrite the model"),
+        ("--device 0", "number of GiB"),
+        ("--device b580 --host-ram nan", "number of GiB"),
+    ],
+)
+def test_bad_usage(small, capsys, arguments, words):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", small, *arguments.format(model=small).split()])
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_command_plans_for_this_machine_and_config_agrees(
+    small, tmp_path, monkeypatch, run_json
+):
+    from transformers import HfArgumentParser, TrainingArguments
+
+    for name, value in simulated_xpu.environment(2, memory=8 << 20).items():
+        monkeypatch.setenv(name, value)
+    output = tmp_path / "my plan.json"
+    status, plan = run_json("plan", small, "--seq-len", 64, "--output", output)
+    assert (status, plan["gpus"], plan["device_bytes"]) == (0, 2, 8 << 20)
+    assert json.loads(output.read_text()) == plan["config"]
+    launcher = ["deepspeed", "--num_gpus=2", "train.py"]
+    assert shlex.split(plan["command"]) == launcher + plan["trainer_arguments"]
+    given = HfArgumentParser(TrainingArguments).parse_args(plan["trainer_arguments"])
+    assert (given.deepspeed, given.bf16) == (str(output), True)
+
+    script = ["--seq-len", 64, "--gpus", 2, *["--checkpointing"] * given.gradient_checkpointing]
+    status, verdict = run_json("config", output, "--model", small, *script)
+    assert (status, verdict["peak_bytes"]) == (0, plan["peak_bytes"])
+
+
+@pytest.mark.slow
+def test_when_nothing_fits_it_draws_why_and_writes_nothing(small, tmp_path, capsys):
+    output = tmp_path / "plan.json"
+    output.write_text("mine")
+    assert main(["plan", small, "--device", "0.0005GiB", "--output", str(output)]) == 1
+    text = capsys.readouterr().out
+    assert "Nothing fits" in text and "|" in text and "WWW" in text and "activations" in text
+    assert output.read_text() == "mine"
+
+
+def trainable(result, model, seq_len):
+    from ds_xpu.report.config.trainer import fill_auto
+
+    switches = {key: result["best"][key] for key in ("checkpointing", "lora_rank", "int8_base")}
+    return {"model": model, "config": fill_auto(result["config"]), "seq_len": seq_len, **switches}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_every_plan_trains_within_its_card(tmp_path, ranks):
+    """Ever smaller cards, until nothing fits, so that every kind of plan comes up."""
+    model, cases, cards = peaks.save_model(tmp_path, "gpt2", n_layer=6), {}, {}
+    for lora_rank in (None, 4):
+        card = Device("GPU", 32 << 20)
+        while (result := planned(model, card, 48, gpus=ranks, lora_rank=lora_rank))["best"]:
+            name = result["best"]["name"]  # the last is the smallest card with this plan
+            cases[name], cards[name] = trainable(result, model, 48), card.memory
+            card = card._replace(memory=int(card.memory * 0.9))
+    run = peaks.measure(cases, tmp_path, ranks)
+    print(list(cases))
+    assert len(cases) >= 8
+    for name, memory in cards.items():
+        for rank in run.scenario(name):
+            assert rank["peak"] <= 0.9 * memory, name
+            assert rank["losses"][0] > 0 and rank["losses"][1] < 10, name
