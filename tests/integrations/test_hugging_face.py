@@ -75,12 +75,15 @@ def test_every_device_trains_on_its_own_samples_in_bf16(device, launcher, scenar
 
 @pytest.mark.parametrize("device", ["xpu", "host"])
 @pytest.mark.parametrize(
-    ("scenario", "kernel"),
-    [("trainer_adamw", "adam_bf16_stochastic"), ("trainer_zero2", "adam_fp32")],
+    ("scenario", "kernels"),
+    [
+        ("trainer_adamw", ["adam_bf16_stochastic"]),
+        ("trainer_zero2", ["partition_adam_fp32_bf16", "square_sums_bf16", "square_sums_total"]),
+    ],
 )
-def test_trainer_steps_on_the_sycl_kernel(device, scenario, kernel):
+def test_trainer_steps_on_the_sycl_kernel(device, scenario, kernels):
     for rank in run(device, "deepspeed").scenario(scenario):
-        assert rank["kernels"] == [kernel]
+        assert rank["kernels"] == kernels
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_each_shipped_config_trains(run, config):
     first, middle, last = result["losses"]
     assert first - 0.2 > middle > last
     on_the_host = config.endswith(("offload", "nvme"))
-    assert ("adam_fp32" in result["kernels"]) != on_the_host
+    assert any(name.startswith("partition_adam") for name in result["kernels"]) != on_the_host
 
 
 def test_only_rank_0_reports_progress(run):

@@ -1,0 +1,148 @@
+"""The second pass: one kernel for each partition, in place of the optimizer's own step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from deepspeed.ops.adam import FusedAdam
+from deepspeed.ops.lion import FusedLion
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim import optimizer as torch_optimizer
+
+from ds_xpu import optim
+from ds_xpu.ops.partition import Partition
+from ds_xpu.ops.partition_adam import partition_adam_step
+from ds_xpu.ops.partition_lion import partition_lion_step
+from ds_xpu.patches.fused_step.notices import tell_once
+
+Group = dict[str, Any]
+
+
+class Shard(NamedTuple):
+    """What DeepSpeed holds for one of the optimizer's tensors."""
+
+    group: Group
+    master: Tensor
+    grads: Sequence[Tensor | int]  # end to end; an int is that many zeros
+    weight: Tensor  # the model's copy, which may be the master itself
+
+
+def _adam(optimizer: Any, group: Group, partition: Partition) -> None:
+    state = _next_state(optimizer, group, partition.master, "exp_avg", "exp_avg_sq")
+    partition_adam_step(
+        partition,
+        state["exp_avg"],
+        state["exp_avg_sq"],
+        eps=group["eps"],
+        decoupled=bool(optimizer.adam_w_mode),
+        bias_correction=bool(group["bias_correction"]),
+        **_options(group, state),
+    )
+
+
+def _lion(optimizer: Any, group: Group, partition: Partition) -> None:
+    state = _next_state(optimizer, group, partition.master, "exp_avg")
+    partition_lion_step(partition, state["exp_avg"], **_options(group, state))
+
+
+def _next_state(optimizer: Any, group: Group, master: Tensor, *moments: str) -> dict[str, Any]:
+    """The state as DeepSpeed's optimizers keep it, so that checkpoints are theirs too."""
+    first_step = group.setdefault("step", 0)
+    state = optimizer.state[master]
+    if not state:
+        state.update(step=first_step, **{name: torch.zeros_like(master) for name in moments})
+    state["step"] = int(state["step"]) + 1
+    return state
+
+
+def _options(group: Group, state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "lr": float(group["lr"]),
+        "betas": tuple(map(float, group["betas"])),
+        "weight_decay": group["weight_decay"],
+        "step": state["step"],
+    }
+
+
+OUR_OPTIMIZERS = tuple(getattr(optim, name) for name in optim.__all__)
+# By exact type, since a subclass may have a step of its own.
+RULES: dict[type, Callable[[Any, Group, Partition], None]] = {
+    FusedAdam: _adam,
+    FusedLion: _lion,
+    **{ours: ours.step_partition for ours in OUR_OPTIMIZERS},
+}
+
+
+@torch.no_grad()
+def update(optimizer: Any, shards: Sequence[Shard], grad_scale: float) -> None:
+    """Stands for one call of `optimizer.step()`, with the scaling before and the copying after."""
+    optimizer._opt_called = True  # torch's schedulers warn without it
+    if _has_hooks(optimizer) or _has_new_step(optimizer):
+        _update_in_view(optimizer, shards, grad_scale)
+        return
+    for group, master, grads, weight in shards:
+        copy = None if weight.data_ptr() == master.data_ptr() else weight
+        partition = Partition(master, _dense(grads, master), grad_scale, copy)
+        RULES[type(optimizer)](optimizer, group, partition)
+
+
+def _update_in_view(optimizer: Any, shards: Sequence[Shard], grad_scale: float) -> None:
+    """A hook may read or change the masters and their gradients, so those have to exist."""
+    tell_once(
+        "the optimizer's step is hooked, so the fused step makes a whole gradient for the hook to "
+        "see. That takes more time and memory."
+    )
+    for shard in shards:
+        shard.master.grad = _whole_gradient(shard).mul_(grad_scale)
+
+    def step(optimizer: Any) -> None:
+        for group, master, _, _ in shards:
+            if master.grad is not None:
+                partition = Partition(master, [master.grad.contiguous()], 1.0, None)
+                RULES[type(optimizer)](optimizer, group, partition)
+
+    if _has_new_step(optimizer):
+        optimizer.step()
+    else:
+        Optimizer.profile_hook_step(step)(optimizer)
+    for shard in shards:
+        shard.master.grad = None
+        shard.weight.data.copy_(shard.master)
+
+
+def _has_hooks(optimizer: Any) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or torch_optimizer._global_optimizer_pre_hooks
+        or torch_optimizer._global_optimizer_post_hooks
+    )
+
+
+def _has_new_step(optimizer: Any) -> bool:
+    """Whether anything but one of torch's schedulers has assigned to `optimizer.step`."""
+    step = vars(optimizer).get("step")
+    if step is None:
+        return False
+    by_scheduler = hasattr(step, "_wrapped_by_lr_sched")
+    return not (by_scheduler and getattr(step, "__wrapped__", None) is type(optimizer).step)
+
+
+def _dense(grads: Sequence[Tensor | int], master: Tensor) -> list[Tensor | int]:
+    """The pieces as the kernel takes them. Nearly always they are so already."""
+    dtypes = {grad.dtype for grad in grads if not isinstance(grad, int)}
+    if len(dtypes) > 1 or (torch.float16 in dtypes and master.dtype == torch.bfloat16):
+        grads = [grad if isinstance(grad, int) else grad.float() for grad in grads]
+    return [grad if isinstance(grad, int) else grad.contiguous() for grad in grads]
+
+
+def _whole_gradient(shard: Shard) -> Tensor:
+    whole = torch.zeros_like(shard.master)
+    start = 0
+    for piece in shard.grads:
+        size = piece if isinstance(piece, int) else piece.numel()
+        if not isinstance(piece, int):
+            whole.view(-1)[start : start + size] = piece.flatten()
+        start += size
+    return whole
