@@ -55,7 +55,7 @@ def main() -> None:
     arguments = parse_arguments()
     device = torch.device(arguments.device)
     hardware = prepare(device, arguments.fresh_pages)
-    from benchmarks import example, jit, optimizers, overheads, quantizer
+    from benchmarks import example, jit, optimizers, overheads, quantizer, whole_step
 
     log2_elements = arguments.log2_elements or (26 if device.type == "cpu" else 28)
     torch.manual_seed(0)
@@ -67,7 +67,7 @@ def main() -> None:
     ]
     figures = {
         label: value
-        for family in (overheads, jit, example)
+        for family in (overheads, jit, example, whole_step)
         for name, figure in family.figures(device).items()
         if arguments.only.search(name)
         for label, value in figure().items()
