@@ -23,7 +23,9 @@ HALF = 4
 BATCH = 8
 RELEASED = Path(__file__).parent / "data/release-0.1"
 
-each_stage = pytest.mark.parametrize("stage", STAGES)
+each_stage = pytest.mark.parametrize(
+    "stage", [pytest.param(stage, marks=pytest.mark.slow) for stage in STAGES]
+)
 
 
 @pytest.fixture(scope="module")
@@ -75,11 +77,7 @@ def universal(folder):
 
 @pytest.fixture(scope="module")
 def ours(folder, unbroken, universal):
-    shutil.copytree(RELEASED / "checkpoint", folder / "released")
-    released = arguments(
-        RELEASED / "config.json", "released", steps=HALF, width=16, data=RELEASED / "text.txt"
-    )
-    plan = runs("save", "ours") | runs("resume stock", "stock") | {"resume released": released}
+    plan = runs("save", "ours") | runs("resume stock", "stock")
     plan |= runs("resume universal", "four", config="universal")
     return launch_examples(plan, device="xpu", cwd=folder)
 
@@ -104,9 +102,14 @@ def test_two_ranks_resume_the_universal_checkpoint_of_four(ours, unbroken, stage
     assert losses(ours, f"resume universal {stage}") == unbroken[stage]
 
 
-def test_the_checkpoint_of_an_earlier_release_resumes(ours):
+def test_the_checkpoint_of_an_earlier_release_resumes(tmp_path):
+    shutil.copytree(RELEASED / "checkpoint", tmp_path / "released")
+    released = arguments(
+        RELEASED / "config.json", "released", steps=HALF, width=16, data=RELEASED / "text.txt"
+    )
+    run = launch_examples({"resume released": released}, device="xpu", cwd=tmp_path)
     recorded = json.loads((RELEASED / "next_losses.json").read_text())
-    assert losses(ours, "resume released") == pytest.approx(recorded, abs=1e-4)
+    assert losses(run, "resume released") == pytest.approx(recorded, abs=1e-4)
 
 
 @each_stage

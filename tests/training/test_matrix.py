@@ -18,11 +18,23 @@ PLATFORMS = {
 }
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-3, "bf16": 1e-2}
 
-each_platform = pytest.mark.parametrize("platform", PLATFORMS)
+
+def is_quick(platform, case):
+    return platform == "xpu" and case.feature in ("AdamW", "Accumulation and clipping")
 
 
-def each_case(condition=lambda case: True):
-    return pytest.mark.parametrize("case", list(filter(condition, CASES)), ids=lambda c: c.name)
+def each_run(condition=lambda case: True):
+    runs = [
+        pytest.param(
+            platform,
+            case,
+            id=f"{platform}-{case.name}",
+            marks=() if is_quick(platform, case) else pytest.mark.slow,
+        )
+        for platform in PLATFORMS
+        for case in filter(condition, CASES)
+    ]
+    return pytest.mark.parametrize(("platform", "case"), runs)
 
 
 def train(cases, **platform):
@@ -33,10 +45,16 @@ def train(cases, **platform):
 
 
 @cache
-def matrix_run(platform):
-    require_path("/usr/include/libaio.h", "apt install libaio-dev")
+def matrix_run(platform, quick):
+    cases = [case for case in CASES if is_quick(platform, case) == quick]
+    if any(case.offload for case in cases):
+        require_path("/usr/include/libaio.h", "apt install libaio-dev")
     options = PLATFORMS[platform]
-    return train(CASES, ranks=usable_ranks(options["device"], 2), **options)
+    return train(cases, ranks=usable_ranks(options["device"], 2), **options)
+
+
+def results_of(platform, case):
+    return matrix_run(platform, is_quick(platform, case)).scenario(case.name)
 
 
 @cache
@@ -61,10 +79,9 @@ def expected_losses(case, ranks):
     return reference_losses(case, replicas=1 if case.model == "pipeline" else ranks)
 
 
-@each_case()
-@each_platform
+@each_run()
 def test_the_loss_matches_the_reference(platform, case):
-    results = matrix_run(platform).scenario(case.name)
+    results = results_of(platform, case)
 
     expected = expected_losses(case, len(results))
     assert mean_losses(results) == pytest.approx(expected, abs=TOLERANCES[case.dtype])
@@ -77,31 +94,29 @@ def test_the_loss_matches_the_reference(platform, case):
             assert result["optimizer"].startswith("DeepSpeedCPU")
 
 
-@each_case(has_oddities)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", list(filter(has_oddities, CASES)), ids=lambda case: case.name)
 def test_stock_deepspeed_has_the_oddities_that_the_reference_copies(case):
     stock = mean_losses(stock_run(2).scenario(case.name))
     assert stock == pytest.approx(expected_losses(case, 2), abs=TOLERANCES[case.dtype])
 
 
-@each_case(lambda case: case.dtype == "fp16")
-@each_platform
+@each_run(lambda case: case.dtype == "fp16")
 def test_an_overflow_on_one_rank_skips_the_step_and_halves_the_scale_on_all(platform, case):
-    for result in matrix_run(platform).scenario(case.name):
+    for result in results_of(platform, case):
         assert result["skipped_steps"] == 1
         assert result["loss_scale"] == 2 ** (case.scale_power - 1)
 
 
-@each_case(lambda case: case.offload == "nvme")
-@each_platform
+@each_run(lambda case: case.offload == "nvme")
 def test_nvme_offload_writes_to_disk(platform, case):
     expected = ["bfloat16params", "optimizer"] if case.offload_parameters else ["optimizer"]
-    assert matrix_run(platform).scenario(case.name)[0]["swapped"] == expected
+    assert results_of(platform, case)[0]["swapped"] == expected
 
 
-@each_case(lambda case: case.model == "checkpointed")
-@each_platform
+@each_run(lambda case: case.model == "checkpointed")
 def test_checkpointed_activations_are_computed_twice(platform, case):
-    assert matrix_run(platform).scenario(case.name)[0]["block_passes"] == 2 * STEPS
+    assert results_of(platform, case)[0]["block_passes"] == 2 * STEPS
 
 
 @pytest.mark.parametrize("fault", [{"clipping": 0.0}, {"clipping": 0.5}, {"accumulation": 1}])

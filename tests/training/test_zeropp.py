@@ -10,6 +10,8 @@ from tests.training.example_runs import (
     write_config,
 )
 
+pytestmark = pytest.mark.slow
+
 DTYPES = ("bf16", "fp16")
 # Four ranks take a quarter of a CPU second for each step, so only one pair of runs is long.
 STEPS = {("host", "bf16"): 200}
@@ -52,7 +54,7 @@ def test_every_rank_quantizes_weights_and_gradients_with_the_kernels_at_every_st
     assert len(results) == 4
     for result in results:
         for kernel in weights + gradients:
-            assert launches(result, kernel) >= launches(result, "adam") >= SHORT_STEPS
+            assert launches(result, kernel) >= launches(result, "partition_adam") >= SHORT_STEPS
     assert launches(run.scenario(f"zero3 {dtype}")[0], "quantize") == 0
 
 

@@ -46,7 +46,14 @@ class Case:
     @property
     def kernel(self):
         """The SYCL kernel that must do the update, if one of ours does."""
+        if self.fused:
+            return f"partition_{KERNELS[self.optimizer]}"
         return None if self.offload else KERNELS.get(self.optimizer)
+
+    @property
+    def fused(self):
+        wrapped = self.stage or self.dtype != "fp32"
+        return wrapped and self.optimizer in ("Adam", "AdamW", "Lion") and not self.offload
 
     @property
     def scale_power(self):

@@ -8,7 +8,7 @@ import deepspeed.comm as dist
 import torch
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
-from deepspeed.pipe import PipelineModule
+from deepspeed.pipe import PipelineModule, TiedLayerSpec
 
 from ds_xpu.runtime.kernels import launch_counts
 from examples.gpt import next_token_loss
@@ -42,14 +42,21 @@ def built_partitioned(case, config):
     return model
 
 
+def with_tied_ends(model):
+    """The output layer is the embedding, so the first and last stages both hold it."""
+    tied = partial(TiedLayerSpec, "tokens", torch.nn.Embedding, model[-1].out_features, WIDTH)
+    return [tied(), *list(model)[1:-1], tied(forward_fn=lambda tokens, x: x @ tokens.weight.T)]
+
+
 def start_engine(case, config):
     model = built_partitioned(case, config) if case.model == "zero.Init" else make_model(case)
     if case.model == "checkpointed":
         deepspeed.checkpointing.configure(None, deepspeed_config=config)
         model[1].forward = partial(deepspeed.checkpointing.checkpoint, model[1].forward)
-    if case.model == "pipeline":
+    if case.model.endswith("pipeline"):
+        layers = with_tied_ends(model) if case.model == "tied pipeline" else list(model)
         model = PipelineModule(
-            list(model), dist.get_world_size(), loss_fn=next_token_loss, partition_method="uniform"
+            layers, dist.get_world_size(), loss_fn=next_token_loss, partition_method="uniform"
         )
     if case.model == "moe":
         model = with_experts(model)
@@ -60,7 +67,7 @@ def start_engine(case, config):
 
 
 def train_step(engine, case, step):
-    if case.model == "pipeline":
+    if case.model.endswith("pipeline"):
         return engine.train_batch(iter(micro_batches(case, step, replica=0))).item()
     # On one rank alone, so that the others have to learn of it.
     overflows = case.dtype == "fp16" and step == OVERFLOW_STEP and dist.get_rank() == 0

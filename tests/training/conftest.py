@@ -1,0 +1,1 @@
+from tests.training.fused.runs import ranks  # noqa: F401
