@@ -17,6 +17,8 @@ from ds_xpu.runtime.spirv import SYMBOL_PREFIX
 
 
 class PtxQueue:
+    gpu = None
+
     def __init__(self, device: torch.device) -> None:
         properties: Any = torch.cuda.get_device_properties(device)
         self.geometry = Geometry(

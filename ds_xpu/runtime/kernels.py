@@ -3,21 +3,29 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from ds_xpu.runtime import cache
+from ds_xpu.runtime.compilers import compiler_inputs, icpx_release
 from ds_xpu.runtime.declarations import layout_of
 from ds_xpu.runtime.errors import KernelError, KernelUnavailable
 from ds_xpu.runtime.programs import Program
-from ds_xpu.runtime.queues import OPENERS, Geometry, Queue
+from ds_xpu.runtime.queues import GPU_BUILD_OPTIONS, OPENERS, Geometry, Queue
 
 T = TypeVar("T")
+Check = Callable[[torch.device, str, "Kernel"], None]
 
 _outcomes: dict[Hashable, Any] = {}
 _launches: Counter[str] = Counter()
-_loading = threading.RLock()
+_tally = ContextVar("tally", default=_launches)
+_checks: list[Check] = []
+# One for each outcome, as a check waits for a thread that loads kernels itself.
+_locks: dict[Hashable, threading.Lock] = {}
 _forked_while_running = False
 
 
@@ -32,7 +40,7 @@ class Kernel(NamedTuple):
             raise TypeError(f"{self.name} takes {self.arguments_type}, not {type(arguments)}")
         packed = layout_of(self.arguments_type).pack(arguments)
         self.queue.launch(self.handle, packed, work_groups, items)
-        _launches[self.name] += 1
+        _tally.get()[self.name] += 1
 
 
 def launch_counts() -> Counter[str]:
@@ -45,14 +53,49 @@ def geometry(device: torch.device) -> Geometry:
 
 
 def load(device: torch.device, stem: str, name: str) -> Kernel:
-    """Kernel `name` of csrc/kernels/`stem`.cpp."""
+    """Kernel `name` of csrc/kernels/`stem`.cpp. On a GPU, it has passed its check."""
+    if _tally.get() is not _launches:
+        return _load_unchecked(device, stem, name)
+    return _once((device, name), lambda: _checked(device, stem, name))
 
+
+def checks_first_use(check: Check) -> Check:
+    """The layer that knows what kernels compute supplies this. It raises KernelError to refuse."""
+    _checks.append(check)
+    return check
+
+
+@contextmanager
+def unchecked() -> Iterator[Counter[str]]:
+    """In this thread, kernels load with no check, and their launches are counted apart."""
+    token = _tally.set(Counter())
+    try:
+        yield _tally.get()
+    finally:
+        _tally.reset(token)
+
+
+def _checked(device: torch.device, stem: str, name: str) -> Kernel:
+    kernel = _load_unchecked(device, stem, name)
+    if gpu := kernel.queue.gpu:
+        program = Program(stem, cpu_layout=False)
+        subject = [gpu, *program.inputs(), *compiler_inputs(), *GPU_BUILD_OPTIONS]
+        subject.append(icpx_release() or "")
+        # Only a pass is kept, so that a fault which is mended needs no clearing of the cache.
+        if _checks and not cache.is_noted(f"{name}.passed", subject):
+            for check in _checks:
+                check(device, stem, kernel)
+            cache.note(f"{name}.passed", subject)
+    return kernel
+
+
+def _load_unchecked(device: torch.device, stem: str, name: str) -> Kernel:
     def load_it() -> Kernel:
         queue = _queue(device)
         program = Program(stem, queue.geometry.cpu_layout)
         return Kernel(name, queue, queue.load(program, name), program.arguments_type)
 
-    return _once((device, name), load_it)
+    return _once((device, name, "unchecked"), load_it)
 
 
 def _queue(device: torch.device) -> Queue:
@@ -67,7 +110,7 @@ def _once(key: Hashable, make: Callable[[], T]) -> T:
             "survive that. Use multiprocessing's 'spawn' start method"
         )
     if key not in _outcomes:
-        with _loading:
+        with _locks.setdefault(key, threading.Lock()):
             try:
                 if key not in _outcomes:
                     _outcomes[key] = make()

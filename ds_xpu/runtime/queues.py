@@ -36,6 +36,7 @@ class Geometry(NamedTuple):
 
 class Queue(Protocol):
     geometry: Geometry
+    gpu: str | None  # the model and driver, if kernels are to be checked on first use
 
     def load(self, program: Program, name: str) -> Any: ...
 

@@ -1,4 +1,4 @@
-from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -34,18 +34,20 @@ def test_selftest_runs_every_gpu_kernel_and_an_all_reduce(monkeypatch, run_json)
 def test_one_wrong_value_fails_a_kernel(damage):
     import torch
 
+    from ds_xpu.ops.cases import cases_of
     from ds_xpu.report.probes.kernels import check_and_time
-    from ds_xpu.report.selftest.cases import cases
 
-    case = dict(cases(lambda pattern: pattern.repeat(2)))["adam fp32"]()
+    case = cases_of("adam")[0]
+    problem = case.on("cpu", repeats=8)
 
     def damaged():
-        results = case.run()
+        results = problem.run()
         results[2][-1] += damage
         return results
 
+    faulty = Mock(on=lambda *_: problem._replace(run=damaged), check=case.check)
     with pytest.raises(ArithmeticError, match="1 of 262144 values"):
-        check_and_time(replace(case, run=damaged), torch.device("cpu"))
+        check_and_time(faulty, torch.device("cpu"), 262144)
 
 
 def test_a_failed_case_fails_the_check():

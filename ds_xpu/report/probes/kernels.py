@@ -1,11 +1,11 @@
-"""Run every kernel against its known answer, and time it beside a copy."""
+"""Run every kernel against torch's ops, and time it beside a copy."""
 
 from collections.abc import Iterator
 
 import torch
 
+from ds_xpu.ops.cases import PATTERN_LENGTH, Case, all_cases
 from ds_xpu.report.probes import Facts, describe
-from ds_xpu.report.selftest.cases import PATTERN_LENGTH, Case, cases
 from ds_xpu.report.selftest.timing import seconds
 from ds_xpu.runtime import kernels, spirv
 from ds_xpu.runtime.programs import PROGRAMS, build
@@ -23,12 +23,12 @@ def run(device_name: str) -> Iterator[Facts]:
     rows = [_row("copy", copy, copy)]
     yield {"elements": elements, "rows": rows}
 
-    for name, make in cases(lambda pattern: pattern.to(device).repeat(elements // PATTERN_LENGTH)):
-        yield {"step": f"running {name}"}
+    for case in all_cases():
+        yield {"step": f"running {case.name}"}
         try:
-            rows.append(_row(name, check_and_time(make(), device), copy))
+            rows.append(_row(case.name, check_and_time(case, device, elements), copy))
         except Exception as error:
-            rows.append(_row(name, None, copy) | {"result": describe(error)})
+            rows.append(_row(case.name, None, copy) | {"result": describe(error)})
         yield {"rows": rows}
 
     yield {"step": "counting the kernels"}
@@ -38,15 +38,13 @@ def run(device_name: str) -> Iterator[Facts]:
     yield {"launched": sorted(launched), "not_launched": sorted(names - launched)}
 
 
-def check_and_time(case: Case, device: torch.device) -> float:
+def check_and_time(case: Case, device: torch.device, elements: int) -> float:
     """The bandwidth in GB/s. Raises if a result is wrong."""
-    results = case.run()
-    for result, answer in zip(results, case.answers, strict=True):
-        errors = result.reshape(-1, len(answer)).float() - answer.float().to(device)
-        if wrong := int((~(errors.abs() <= case.tolerance)).sum()):
-            raise ArithmeticError(f"{wrong} of {result.numel()} values are wrong")
-    moved = sum(tensor.nbytes for tensor in (*case.read, *results))
-    return moved / seconds(case.run, device) / 1e9
+    problem = case.on(device, elements // PATTERN_LENGTH)
+    results = problem.run()
+    case.check(results)
+    moved = sum(tensor.nbytes for tensor in (*problem.read, *results))
+    return moved / seconds(problem.run, device) / 1e9
 
 
 def _row(name: str, gbps: float | None, copy_gbps: float) -> Facts:
