@@ -1,9 +1,8 @@
 #!/usr/bin/env bash
-# Intel's GPU compiler (ocloc), icpx 2025.3, and the runtimes that torch 2.12 and 2.13 pin.
+# icpx 2025.3, and the runtimes that torch 2.12 and 2.13 pin.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-apt-get install -y -qq --no-install-recommends intel-opencl-icd
 [ -x .tools/icpx/bin/icpx ] ||
   micromamba create -y -q -p "$PWD/.tools/icpx" -c conda-forge dpcpp_impl_linux-64=2025.3.2
 for version in 2025.3.2 2026.0.0; do
