@@ -45,8 +45,9 @@ def _case(
             for part in (slice(_CHECKED_ROWS), slice(-_CHECKED_ROWS, None)):
                 wanted = torch.empty_like(target[part])
                 in_eager_torch(source[part], wanted)
-                # Ties may fall either way, and CUDA's scales be a step off.
-                if (target[part] != wanted).sum() > 0.01 * wanted.numel():
+                # Ours is exact but for a rare tie. CUDA's fast maths move more ties, and scales.
+                allowed = 0.02 if contender == DEEPSPEED_CUDA else 0.0005
+                if (target[part] != wanted).sum() > allowed * wanted.numel():
                     raise RuntimeError(f"{name}: {contender} differs from eager torch")
 
     return Case(name, source.nbytes + target.nbytes, contenders, check)

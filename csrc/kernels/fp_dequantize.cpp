@@ -10,34 +10,49 @@ DS_XPU_INLINE uint32_t source_row(const Arguments& a, uint32_t group) {
 }
 
 template <class T, int kBits>
-DS_XPU_INLINE void dequantize(const Arguments& a) {
+DS_XPU_INLINE sycl::vec<T, kCodes> decode(const Arguments& a, BitStream<kBits> stream,
+                                          float scale) {
+  return narrow<T>(from_minifloats<kBits>(stream.codes(), scale * a.unit, a.exponent_bits));
+}
+
+// Neighbouring items take neighbouring packs, whichever row they are in, so that their writes
+// join into whole lines at any group size.
+template <class T, int kBits>
+DS_XPU_INLINE void by_packs(const Arguments& a) {
   using Stream = BitStream<kBits>;
+  const uint32_t packs_per_row = a.groups.size / kCodes, bytes = packs_per_row * Stream::kBytes;
+  const uint32_t first = work_group_index() * item_count() * kPacksAtOnce + item_index();
+  Stream streams[kPacksAtOnce];
+  float scales[kPacksAtOnce];
+#pragma unroll
+  for (int i = 0; i < kPacksAtOnce; ++i) {
+    // A pack past the end repeats the last, so that all load at once, with no branch.
+    const uint32_t pack = sycl::min(first + i * item_count(), a.packs - 1);
+    const uint32_t group = uint64_t(pack) * a.row_multiplier >> a.row_shift;
+    const uint8_t* row = global<uint8_t>(a.rows) + uint64_t(source_row(a, group)) * (bytes + 4);
+    streams[i] =
+        Stream::read(Whole<kCodes>{}, row + (pack - group * packs_per_row) * Stream::kBytes);
+    scales[i] = read_scale<kBits>(row + bytes, true);
+  }
+#pragma unroll
+  for (int i = 0; i < kPacksAtOnce; ++i)
+    if (const uint32_t pack = first + i * item_count(); pack < a.packs)
+      Whole<kCodes>{}.write(global<T>(a.output) + uint64_t(pack) * kCodes,
+                            decode<T>(a, streams[i], scales[i]));
+}
+
+template <class T, int kBits>
+DS_XPU_INLINE void dequantize(const Arguments& a) {
+  if (!kCpuLayout && a.packs) return by_packs<T, kBits>(a);
   const int64_t size = a.groups.size, bytes = code_bytes<kBits>(size);
-  const bool aligned = size % kCodes == 0 && starts_pack<T, kCodes>(a.output) && a.rows % 4 == 0;
   for_each_share(a.groups, [&](const Share& share) {
     if (share.spare) return;
     const uint8_t* row = global<uint8_t>(a.rows) + source_row(a, share.group) * (bytes + 4);
     T* output = global<T>(a.output) + share.group * size;
-    const float scale = read_scale<kBits>(row + bytes, aligned);
-    const auto values = [&](Stream stream) {
-      return narrow<T>(from_minifloats<kBits>(stream.codes(), scale * a.unit, a.exponent_bits));
-    };
-
-    const uint32_t round = share.team_size * kPacksAtOnce * kCodes;
-    int64_t left = size;
-    for (; !kCpuLayout && aligned && left >= round; left -= round) {
-      const auto at = [&](int pack) -> uint32_t { return pack * share.team_size + share.lane; };
-      Stream streams[kPacksAtOnce];
-#pragma unroll
-      for (int pack = 0; pack < kPacksAtOnce; ++pack)
-        streams[pack] = Stream::read(Whole<kCodes>{}, row + at(pack) * Stream::kBytes);
-#pragma unroll
-      for (int pack = 0; pack < kPacksAtOnce; ++pack)
-        Whole<kCodes>{}.write(output + at(pack) * kCodes, values(streams[pack]));
-      row += round / 8 * kBits, output += round;
-    }
-    for_each_pack(share, left, aligned, [&](auto access, int64_t at) {
-      access.write(output + at, values(Stream::read(access, row + code_bytes<kBits>(at))));
+    const float scale = read_scale<kBits>(row + bytes, false);
+    for_each_pack(share, size, false, [&](auto access, int64_t at) {
+      const auto stream = BitStream<kBits>::read(access, row + code_bytes<kBits>(at));
+      access.write(output + at, decode<T>(a, stream, scale));
     });
   });
 }

@@ -4,6 +4,13 @@
 #include "minifloat.hpp"
 #include "noise.hpp"
 
+// A GPU's division may be a step off, which decides ties, and gives zero for divisors past 2^126.
+DS_XPU_INLINE float quotient(float dividend, float divisor) {
+  dividend /= 8, divisor /= 8;
+  const float reciprocal = 1 / divisor, estimate = dividend * reciprocal;
+  return sycl::fma(sycl::fma(-estimate, divisor, dividend), reciprocal, estimate);
+}
+
 // Writes the row's scale, then calls write(a function from a pack and its position to its codes).
 template <int kBits, class Write>
 DS_XPU_INLINE void encode_row(const Arguments& a, const Share& share, Pair range, uint8_t* scale_at,
@@ -14,7 +21,7 @@ DS_XPU_INLINE void encode_row(const Arguments& a, const Share& share, Pair range
   // No code is NaN or infinite, so an infinite scale says it for the whole group.
   if (share.lane == 0) write_scale(scale_at, largest == 0 ? 0 : reach * a.over_largest);
 
-  const float multiplier = a.largest_in_units / reach;
+  const float multiplier = quotient(a.largest_in_units, reach);
   const auto rounded = [&](Values x, Bits<kCodes> carry) {
     return BitStream<kBits>::of(to_minifloats<kBits>(x, multiplier, a.exponent_bits, carry));
   };

@@ -147,11 +147,13 @@ template <int kBits>
 DS_XPU_INLINE float read_scale(const uint8_t* from, bool aligned) {
   using Piece = typename BitStream<kBits>::Piece;
   constexpr int kPieces = 4 / sizeof(Piece);
-  if (aligned && !kCpuLayout)
-    return sycl::bit_cast<float>(Partial<kPieces>{kPieces}.read((const Piece*)from));
+  if (aligned) return sycl::bit_cast<float>(Partial<kPieces>{kPieces}.read((const Piece*)from));
   return sycl::bit_cast<float>(Partial<4>{4}.read(from));
 }
 
 DS_XPU_INLINE void write_scale(uint8_t* to, float scale) {
-  Partial<4>{4}.write(to, sycl::bit_cast<sycl::vec<uint8_t, 4>>(scale));
+  // Changes no scale, but makes it an integer: NVIDIA's assembler would convert a float's value to
+  // a byte, where it should take its lowest bits.
+  const uint32_t bits = sycl::min(sycl::bit_cast<uint32_t>(scale), kSignBit);
+  Partial<4>{4}.write(to, sycl::bit_cast<sycl::vec<uint8_t, 4>>(bits));
 }

@@ -7,15 +7,19 @@ from torch import Tensor
 
 from ds_xpu.csrc.kernels.fp_dequantize import PACKS_AT_ONCE, Arguments
 from ds_xpu.csrc.kernels.groups import GPU_CODES_PER_PACK
+from ds_xpu.csrc.kernels.pack import PACK_BYTES
 from ds_xpu.ops.checks import FLOAT_NAMES, check_count, check_has_memory, check_tensor, readable
 from ds_xpu.ops.dispatch import run
 from ds_xpu.ops.fallback import fp_quantizer as fallback
 from ds_xpu.ops.groups import MAX_GROUPS, Groups, Teams
 from ds_xpu.ops.library import define
 from ds_xpu.ops.minifloat import SCALE_BYTES, Format, check_out, format_named
+from ds_xpu.ops.quantize import _divisor
 from ds_xpu.runtime import kernels
 
-_ELEMENTS_PER_ITEM = PACKS_AT_ONCE * GPU_CODES_PER_PACK
+_ITEMS = 128
+# Keeps the count of packs, and a row's bytes, in 32 bits.
+_MOST_PACKS, _LONGEST_ROW = 2**31 - 1, 2**31
 
 
 def fp_dequantize(
@@ -104,14 +108,28 @@ def _launch(
     rows: Tensor, out: Tensor, indexes: Tensor | None, coding: Format, groups: Groups
 ) -> None:
     name = f"fp_dequantize_fp{coding.bits}_{FLOAT_NAMES[out.dtype]}"
-    teams = Teams(rows.device, groups, _ELEMENTS_PER_ITEM)
+    kernel = kernels.load(rows.device, "fp_dequantize", name)
+    geometry, teams = kernels.geometry(rows.device), Teams(rows.device, groups)
+    packs_per_row, left_over = divmod(groups.size, GPU_CODES_PER_PACK)
+    packs = groups.number * packs_per_row
+    aligned = not (left_over or out.data_ptr() % PACK_BYTES or rows.data_ptr() % 4)
+    in_reach = packs <= _MOST_PACKS and groups.size <= _LONGEST_ROW
+    by_packs = aligned and in_reach and not geometry.cpu_layout
+    row_divisor = _divisor(packs_per_row if by_packs else 1)
     arguments = Arguments(
         groups=teams.groups,
         rows=rows,
         output=out,
         indexes=indexes,
         rows_per_slice=math.prod(rows.shape[1:-1]),
+        packs=packs if by_packs else 0,
+        row_multiplier=row_divisor.multiplier,
+        row_shift=row_divisor.shift,
         exponent_bits=coding.exponent_bits,
         unit=coding.unit,
     )
-    teams.launch(kernels.load(rows.device, "fp_dequantize", name), arguments)
+    if by_packs:
+        items = min(_ITEMS, geometry.items)
+        kernel.launch(arguments, -(-packs // (items * PACKS_AT_ONCE)), items)
+    else:
+        teams.launch(kernel, arguments)
