@@ -4,6 +4,8 @@ import json
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 from ds_xpu.report.memory import open_model
 from tests.rigs.launch import launch
 
@@ -15,6 +17,12 @@ MODELS = {
 }
 _PRELOAD = [f"transformers.models.{family}.modeling_{family}" for family in MODELS]
 opened = cache(open_model)
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_probe(monkeypatch):
+    """A probe has a host device, and so the patches. This process has neither."""
+    monkeypatch.setattr("ds_xpu.patches.frame.registry.is_applied", lambda name: True)
 
 
 def save_model(folder, family, **changes):

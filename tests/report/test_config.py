@@ -9,6 +9,7 @@ from ds_xpu.report.config.job import Job
 from ds_xpu.report.config.job import device as card
 from ds_xpu.report.config.source import read_config
 from ds_xpu.report.findings import GIB, Check
+from tests.report.peaks import as_in_a_probe  # noqa: F401
 from tests.rigs.tools import REPO
 
 MICRO = "train_micro_batch_size_per_gpu"

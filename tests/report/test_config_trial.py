@@ -51,12 +51,14 @@ FAULTS = {
     "print-auto": (zero(stage=0) | {"steps_per_print": "auto"}, "trial", "Change steps_per_print"),
     "masters": (FP16 | {"fp16": FP16_MASTERS} | zero(stage=2), "conflict", "Change fp16.fp16_mas"),
     "sums": ({"data_types": {"grad_accum_dtype": "fp32"}}, "conflict", "Change data_types.grad_a"),
+    "8-bit-offload": (optimizer("AdamW8bit") | zero(stage=2, **OFFLOAD), "conflict", "AdamW8bit"),
     "legacy": (zero(stage=1, legacy_stage1=True), "conflict", "Change zero_optimization.legacy_s"),
 }
 SOUND = {path.name: json.loads(path.read_text()) for path in REPO.glob("examples/configs/*.json")}
 SOUND |= {
     "trainer": TRAINER,
     "own-optimizer": {MICRO: 1} | zero(stage=2, **OFFLOAD),
+    "8-bit": BASE | optimizer("adamw8bit", lr=1e-4) | zero(stage=2),
     "muon-2": BASE | optimizer("Muon") | zero(stage=2, reduce_scatter=False),
     "huge-batch": BASE | {MICRO: 10**6, "gradient_accumulation_steps": 10**6},
     "huge-bucket": BASE | zero(stage=2, reduce_bucket_size=1e13),

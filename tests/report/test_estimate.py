@@ -4,11 +4,16 @@ import pytest
 
 from ds_xpu.report.config.job import Job
 from tests.report import peaks
+from tests.report.peaks import as_in_a_probe  # noqa: F401
 
 # By family, the length and the bucket. They put the peak in different phases.
 SHAPES = {"gpt2": (32, 50_000), "qwen2": (128, 200_000), "bert": (96, 1_000_000)}
 CPU = {"device": "cpu"}
-BF16_MASTERS = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+BF16_SWITCHES = ["enabled", "bf16_master_weights_and_grads", "bf16_optimizer_states"]
+BF16_MASTERS = {"bf16": dict.fromkeys(BF16_SWITCHES, True)}
+EIGHT_BIT = {"optimizer": {"type": "AdamW8bit", "params": {"lr": 1e-3}}}
+INT8 = {"zero_quantized_nontrainable_weights": True, "stage3_allgather_sequential": True}
+pytestmark = pytest.mark.filterwarnings("ignore:.*_checkpointing.* is deprecated")
 
 
 def case(family, stage, zero=None, top=None, **script):
@@ -41,10 +46,15 @@ FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
 FEATURES = {
     **{f"accumulating-{stage}": case("gpt2", stage, top=ACCUMULATING) for stage in range(4)},
     **{f"fp32-sums-{stage}": case("gpt2", stage, top=FP32_SUMS) for stage in (1, 2, 3)},
-    **{f"fp32-{stage}": case("gpt2", stage, top={"bf16": {}}) for stage in (0, 2)},
+    **{f"fp32-{stage}": case("gpt2", stage, top={"bf16": {}}) for stage in (0, 2, 3)},
     **{f"checkpoints-{stage}": case("bert", stage, checkpointing=True) for stage in (1, 3)},
     **{f"lora-{stage}": case("qwen2", stage, lora_rank=8, checkpointing=True) for stage in (2, 3)},
     **{f"offload-{stage}": case("gpt2", stage, {"offload_optimizer": CPU}) for stage in (2, 3)},
+    **{f"bf16-masters-{stage}": case("gpt2", stage, top=BF16_MASTERS) for stage in (1, 2, 3)},
+    **{f"8-bit-{stage}": case("gpt2", stage, top=EIGHT_BIT) for stage in (0, 3)},
+    "leanest": case("gpt2", 2, top=BF16_MASTERS | EIGHT_BIT, checkpointing=True),
+    "int8-base": case("qwen2", 3, INT8, lora_rank=8, int8_base=True, checkpointing=True),
+    "accumulating-stock": case("gpt2", 2, top=ACCUMULATING, fused=False),
     "offload-all": case("gpt2", 3, {"offload_optimizer": CPU, "offload_param": CPU}),
     "overlap": case("gpt2", 2, {"overlap_comm": True, "reduce_bucket_size": 300_000}),
     "micro-batch": case("qwen2", 2, top={"train_micro_batch_size_per_gpu": 3}),

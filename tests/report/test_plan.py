@@ -9,6 +9,7 @@ from ds_xpu.report.findings import GIB, UsageError
 from ds_xpu.report.plan import launch
 from ds_xpu.report.plan.choices import Request
 from tests.report import peaks
+from tests.report.peaks import as_in_a_probe  # noqa: F401
 from tests.rigs import simulated_xpu
 
 LLAMA_1B = {

@@ -116,7 +116,9 @@ def _check_type(section: str, name: Any) -> Check | None:
         advice = f"Use {plain}, and drop the params that only {name} took, such as freeze_step."
         return Check("config.value", "fail", summary, advice)
     # FusedAdam and adamw_torch mean Adam and AdamW, though NAdam is nearer in spelling.
-    within = [known for known in names if known.islower() and known in name.lower()]
+    within = [
+        known for known in names if known.islower() and known in name.lower().replace("_", "")
+    ]
     plainest = max(within, key=len, default="").capitalize()
     nearest = _nearest(name, names, cutoff=0.9) or plainest or _nearest(name, names, cutoff=0.6)
     advice = f"Did you mean {nearest}?" if nearest else f"Set {section}.type to one that it has."

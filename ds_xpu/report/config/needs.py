@@ -45,7 +45,7 @@ def check_needs(config: Config, parsed: Parsed) -> list[Check]:
             command = "sudo apt install g++" + " libaio-dev" * op.needs_libaio
             checks.append(Check("config.ops", "fail", summary, fix("Where the job runs:", command)))
     names = ", ".join(OPS[builder].name for builder in needs)
-    return checks or [Check("config.ops", "ok", f"It needs {names or 'no compiled op'}.")]
+    return checks or [Check("config.ops", "ok", f"Of DeepSpeed's ops, it needs {names or 'none'}.")]
 
 
 def _builders(config: Config, parsed: Parsed) -> Iterator[tuple[str, str]]:

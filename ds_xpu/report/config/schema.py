@@ -28,6 +28,7 @@ from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from pydantic import BaseModel
 
+from ds_xpu.optim import AdamW8bit
 from ds_xpu.report.config.source import Config
 
 # DeepSpeed refuses a key that one of these lacks. Anywhere else it ignores the key.
@@ -61,6 +62,7 @@ _ADAM_SWITCHES = ("torch_adam", "adam_w_mode", "fp32_optimizer_states")
 _OPTIMIZERS = {
     "adam": (FusedAdam, DeepSpeedCPUAdam),
     "adamw": (FusedAdam, DeepSpeedCPUAdam),
+    "adamw8bit": (AdamW8bit,),
     "adagrad": (torch.optim.Adagrad, DeepSpeedCPUAdagrad),
     "lamb": (FusedLamb,),
     "lion": (FusedLion, DeepSpeedCPULion),
@@ -153,7 +155,7 @@ def type_of(config: Config, section: str) -> str:
 
 
 def optimizer_names() -> list[str]:
-    return [*DEEPSPEED_OPTIMIZERS, *_classes(torch.optim)]
+    return [*DEEPSPEED_OPTIMIZERS, "adamw8bit", *_classes(torch.optim)]
 
 
 def schedulers() -> dict[str, type]:

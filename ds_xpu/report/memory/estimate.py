@@ -89,7 +89,7 @@ def _passes(timeline: Timeline, traffic: Traffic) -> tuple[Peak, int]:
 def _copies_in_step(timeline: Timeline, layout: Layout, state: State) -> float:
     """The stock step copies gradients to take their norm, and again to flatten and cast them."""
     traffic = layout.traffic
-    if layout.fused or layout.offloaded_share == 1:
+    if traffic.fused or layout.offloaded_share == 1:
         return 0
     group, scratch = state.group, layout.scratch * state.group
     if traffic.stage == 0:

@@ -39,42 +39,44 @@ class Gradients:
         self._sizes, self._trainable, self._traffic = timeline.sizes, timeline.trainable, traffic
         self._parts = Partitions(timeline, traffic.ranks)
         self._queue: list[int] = []
-        self._queued = self._kept = 0
+        self._queued = 0
         self.held = self.buckets = 0
         self.spike = (0, 0)
 
         stage, weight, on_device = traffic.stage, traffic.weight, not traffic.optimizer_home
+        self._norm_bytes = NORM_BYTES * (not on_device and not traffic.norm_in_place)
         self._whole = self._parts.total * weight
         # bf16 with fp32 sums at stage 1 is another optimizer of DeepSpeed's, which has no buckets.
-        self._uses_buckets = stage > 1 or (stage == 1 and not (traffic.sums_in_fp32 and on_device))
+        self._sums_whole = stage == 1 and traffic.sums_in_fp32 and on_device
+        # With the fused step, a rank that has no one to average with leaves gradients as they are.
+        is_alone = stage < 3 and traffic.fused and traffic.ranks == 1 and not traffic.sums_in_fp32
+        self._uses_buckets = stage > 0 and not (self._sums_whole or is_alone)
         self._reduces_at_once = self._uses_buckets and (stage > 1 or traffic.overlap)
         bucket = traffic.bucket if traffic.contiguous else min(traffic.bucket, self._parts.total)
         self._bucket = bucket * weight * (1 + (traffic.overlap and stage < 3)) * self._uses_buckets
-        self._summed_in_place = stage < 2 and traffic.accumulates
-        self.held = self._whole * self._summed_in_place
+
+        # What is there before the pass, and what the pass adds for the step.
         if stage == 3:
             self.buckets = self._bucket
-            self.held = self._parts.size * traffic.accumulator * on_device
+            self.held, self._to_keep = self._parts.size * traffic.accumulator * on_device, 0
         elif not on_device:
-            self.held += self._parts.largest * weight
-        elif stage and not self._uses_buckets:
-            self.held += self._parts.total * 4
-        self._between_steps = self.held - self._whole * self._summed_in_place
+            self.held = self._parts.largest * weight
+            self._to_keep = self._parts.size * 4 * traffic.sums_in_fp32
+        elif self._sums_whole:
+            self.held, self._to_keep = self._parts.total * 4, 0
+        elif traffic.sums_in_fp32:
+            self._to_keep = self._parts.size * 4
+        else:
+            self._to_keep = self._parts.most_kept * weight if self._uses_buckets else self._whole
+        self.for_the_step = self.held + self._to_keep
 
-        if self._uses_buckets and stage < 3:
-            if traffic.sums_in_fp32:
-                self._kept = self._parts.size * 4
-            elif on_device:
-                self._kept = self._parts.most_kept * weight
-        self._to_keep = self._kept
-        if stage == 2 and traffic.accumulates:
-            # The sum so far lies beside each new micro batch's gradients, unless it is in fp32.
-            self.held += self._kept
-            self._to_keep *= not traffic.sums_in_fp32
-
-    @property
-    def for_the_step(self) -> int:
-        return self._between_steps + (self._kept if self._traffic.stage else self._whole)
+        self._summed_in_place = traffic.accumulates and (stage < 2 or is_alone)
+        if self._summed_in_place:
+            self.held += self._whole
+        elif traffic.accumulates:
+            self.held += self._to_keep
+            # Stock ZeRO-2 collects each micro batch's gradients apart before it adds them.
+            self._to_keep *= not (traffic.sums_in_fp32 or traffic.fused)
 
     def add(self, place: int) -> None:
         self.buckets = self._bucket
@@ -88,7 +90,8 @@ class Gradients:
         if not self._uses_buckets:
             flattened = min(self._parts.total, _ALL_REDUCE_BUCKET + self._parts.largest)
             self.held = self.for_the_step
-            self._note(flattened * self._traffic.accumulator)
+            is_reduced = self._sums_whole or self._traffic.stage == 0
+            self._note(flattened * self._traffic.accumulator * is_reduced)
             return
         if not self._reduces_at_once:
             for place in self._trainable:
@@ -113,7 +116,7 @@ class Gradients:
             piece = largest // traffic.ranks
             copied = size * (len(self._queue) > 1)
             copied += 4 * self._queued // traffic.ranks * traffic.sums_in_fp32
-            self._note(copied + NORM_BYTES * piece * bool(traffic.optimizer_home))
+            self._note(copied + self._norm_bytes * piece)
         else:
             piece = min(largest, self._parts.size)
             owners = set().union(*(self._parts.owners[place] for place in self._queue))
@@ -122,7 +125,7 @@ class Gradients:
             self.held += self._to_keep
             self._to_keep = 0
             self._note(size * (traffic.sums_in_fp32 and len(self._queue) + len(owners) > 2))
-            self._note(NORM_BYTES * piece * bool(traffic.optimizer_home))
+            self._note(self._norm_bytes * piece)
         if self._queued > traffic.bucket:
             self.held -= size
         self._queue, self._queued = [], 0

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 import torch
 from deepspeed.runtime.config import DtypeEnum
 
+from ds_xpu import settings
+from ds_xpu.patches.frame import registry
+from ds_xpu.patches.fused_step import SWITCH
+from ds_xpu.patches.fused_step.choice import why_stock
 from ds_xpu.report.config.features import offloads_to
 from ds_xpu.report.config.parser import Parsed
 
-_ONE_MOMENT = ("lion", "adagrad", "SGD")  # the others, like Adam, are taken to have two
+_ONE_MOMENT = ("lion", "adagrad", "sgd")  # the others, like Adam, are taken to have two
 # With none in the config, Trainer passes torch's fused AdamW.
-_ONE_PASS_OPTIMIZERS = ("adam", "adamw", "lion", "AdamW8bit", None)
-_BYTES_OF_8_BIT_MOMENTS = 2.04
+_ONE_PASS_OPTIMIZERS = ("adam", "adamw", "lion", "adamw8bit", "")
+_BYTES_OF_8_BIT_MOMENTS = 2 + 4 / 128  # with a scale for each block
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Traffic:
 
     stage: int
     ranks: int
+    fused: bool
+    norm_in_place: bool  # with offload, where the rest of the step is stock
     dtype: torch.dtype
     accumulator: int  # bytes of a gradient, where it is summed
     accumulates: bool
@@ -49,7 +55,6 @@ class Layout:
     """`master`, `moments` and `scratch` are bytes for each parameter of a rank's partition."""
 
     traffic: Traffic
-    fused: bool
     master: int
     moments: float
     scratch: int  # what the optimizer allocates while it steps
@@ -67,6 +72,8 @@ def layout_of(parsed: Parsed, ranks: int) -> Layout:
     traffic = Traffic(
         stage=stage,
         ranks=ranks,
+        fused=why_stock(parsed) is None,
+        norm_in_place=registry.is_applied("fused_step") and settings.flag(SWITCH, default=True),
         dtype=dtype,
         accumulator=4 if in_fp32 else dtype.itemsize,
         accumulates=parsed.gradient_accumulation_steps > 1,
@@ -82,21 +89,16 @@ def layout_of(parsed: Parsed, ranks: int) -> Layout:
         gathers_singly=zero.allgather_sequential,
         int8_frozen=stage == 3 and zero.zero_quantized_nontrainable_weights,
     )
-    name, offloaded = parsed.optimizer_name, traffic.optimizer_home is not None
+    name, offloaded = (parsed.optimizer_name or "").lower(), traffic.optimizer_home is not None
     master = 2 if fp16.fp16_master_weights_and_grads or bf16.bf16_master_weights_and_grads else 4
     moment = 2 if bf16.bf16_optimizer_states else 4
-    moments = (
-        _BYTES_OF_8_BIT_MOMENTS if name == "AdamW8bit" else moment * (2 - (name in _ONE_MOMENT))
-    )
-    from_torch = name not in _ONE_PASS_OPTIMIZERS or (parsed.optimizer_params or {}).get(
-        "torch_adam"
-    )
+    moments = moment * (1 if name in _ONE_MOMENT else 2)
+    torch_adam = (parsed.optimizer_params or {}).get("torch_adam")
     return Layout(
         traffic,
-        fused=False,
         master=master,
-        moments=moments,
-        scratch=master if from_torch else 0,
+        moments=_BYTES_OF_8_BIT_MOMENTS if name == "adamw8bit" else moments,
+        scratch=master if torch_adam or name not in _ONE_PASS_OPTIMIZERS else 0,
         sub_group=int(zero.sub_group_size),
         offloaded_share=(zero.offload_optimizer.ratio if stage == 3 else 1) if offloaded else 0,
         pinned=offloaded and zero.offload_optimizer.pin_memory,

@@ -37,7 +37,11 @@ class State:
         self.weights = self._share(self.trainable * traffic.weight + self._frozen * frozen_bytes, 3)
         self._is_flat = traffic.stage > 0 or traffic.weight < 4
         self.master = layout.master * self.partition * self._is_flat
-        self.optimizer = self.master + layout.moments * self.partition
+        shares_weights = traffic.stage == 3 or (traffic.fused and layout.master == 2)
+        is_the_weight = (
+            shares_weights and layout.master == traffic.weight and not traffic.optimizer_home
+        )
+        self.optimizer = self.master * (not is_the_weight) + layout.moments * self.partition
         self.node_copy = 0.0
         if layout.node_copy_ranks > 1:
             self.node_copy = traffic.weight * sum(timeline.sizes) / layout.node_copy_ranks

@@ -29,7 +29,7 @@ def assumptions(choice: dict[str, Any], seq_len: int) -> list[str]:
         'Trainer fills in each "auto". For a script without it, put numbers there.': True,
         "The script makes its TrainingArguments before it loads the model.": choice["stage"] == 3,
         "Liger-Kernel is installed: pip install --no-deps liger-kernel": choice["liger"],
-        f'The script uses peft.LoraConfig(r={rank}, target_modules="all-linear").': rank,
+        f'The script adds adapters in bf16, with r={rank} and target_modules="all-linear".': rank,
         "The base is frozen as it loads, as examples/recipes/lora.py does it.": choice["int8_base"],
     }
     return [sentence for sentence, applies in wanted.items() if applies]

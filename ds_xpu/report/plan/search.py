@@ -87,8 +87,12 @@ def options(request: Request, model: Model, only_frugal: bool = False) -> list[O
     )
     choices = all_choices(request.gpus, request.job.lora_rank, checkpointing, liger)
     found = (Option(choice, request, model) for choice in choices)
-    # The stock step rounds bf16 masters to nearest, and they then hardly learn.
-    return [each for each in found if each.layout.fused or not each.choice.bf16_masters]
+    # Both are the fused step's. The stock one rounds bf16 masters to nearest, and hardly learns.
+    return [
+        each
+        for each in found
+        if each.layout.traffic.fused or not (each.choice.bf16_masters or each.choice.moments_8bit)
+    ]
 
 
 def remedies(request: Request, model: Model) -> Iterator[str]:

@@ -44,7 +44,8 @@ def build(case):
     if rank := case.get("lora_rank"):
         import peft
 
-        model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+        adapters = peft.LoraConfig(r=rank, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
     return model, settings
 
 
