@@ -15,6 +15,7 @@ CASES = {
     for stage in (2, 3)
 } | {
     "continuous batching": {"kind": "qwen2", "stage": 2, "slots": 1},
+    "bf16": {"kind": "opt", "stage": 3, "bf16": True},
     "unpinned": {"kind": "llama", "stage": 3, "pin_parameters": False},
     "split": {"kind": "llama", "stage": 3, "inference_tp_size": 2, "release_inference_cache": True},
 }

@@ -19,7 +19,7 @@ NEW_TOKENS = 4
 
 
 def plain_copy(kind, engine):
-    plain = tiny_model(kind).to(device())
+    plain = tiny_model(kind).to(device(), engine.module.dtype)
     with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
         plain.load_state_dict(engine.module.state_dict())
     return plain
@@ -31,10 +31,11 @@ def counting_gathers():
     return patch.object(PartitionedParameterCoordinator, name, autospec=True, side_effect=gather)
 
 
-def generate_and_train(kind, stage, slots=None, **options):
+def generate_and_train(kind, stage, slots=None, bf16=False, **options):
     config = {
         "train_micro_batch_size_per_gpu": 2,
         "optimizer": {"type": "AdamW", "params": {"lr": 0.05}},
+        "bf16": {"enabled": bf16},
         "zero_optimization": {
             "stage": stage,
             "stage3_param_persistence_threshold": 0,
