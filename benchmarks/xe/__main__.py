@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from benchmarks.xe.cards import ALCHEMIST, BATTLEMAGE, CARDS, MAX
-from benchmarks.xe.counting import count
+from benchmarks.xe.counting import UsesScratch, count
 from ds_xpu.ops.cases import Case, all_cases
 
 _CHIPS = [MAX, ALCHEMIST, BATTLEMAGE]
@@ -36,7 +36,10 @@ def main() -> None:
 
 
 def _cells(case: Case) -> list[str]:
-    moved, costs, _ = count(case, _CHIPS)
+    try:
+        moved, costs, _ = count(case, _CHIPS)
+    except UsesScratch as error:
+        return [case.name, str(error)]
     cells = [case.name, f"{moved:.3g}"]
     cells.append(_widths([cost.loaded for cost in costs.values()]))
     cells.append(_widths([cost.stored for cost in costs.values()]))

@@ -23,7 +23,7 @@ class Instruction(NamedTuple):
     condition: str
     flag: str
     operands: list[str]
-    ends_thread: bool
+    options: str
     comment: str
 
 
@@ -52,6 +52,6 @@ class Assembly:
             part["condition"],
             part["flag"],
             part["operands"].replace(", ", ",").split(),
-            "EOT" in part["options"],
+            part["options"],
             part["comment"],
         )

@@ -17,6 +17,10 @@ from ds_xpu.runtime.queues import OPENERS, Geometry
 ELEMENTS = 1 << 22
 
 
+class UsesScratch(Exception):
+    """Such a kernel's speed hangs on traffic that is not counted here."""
+
+
 @dataclass
 class Cost:
     """For each element. Instructions are a work-item's, and clocks a vector engine's."""
@@ -37,7 +41,11 @@ class CountingQueue:
 
     def load(self, program: Program, name: str) -> Any:
         module = spirv.only_kernel(build(program), name)
-        return {chip: compile_for(chip, module) for chip in self.costs}
+        codes = {chip: compile_for(chip, module) for chip in self.costs}
+        for chip, code in codes.items():
+            if "per_thread_memory_buffers" in code.info:
+                raise UsesScratch(f"{name} spills or uses scratch memory on {chip.name}")
+        return codes
 
     def launch(self, kernel: Any, arguments: bytes, work_groups: int, items: int) -> None:
         threads_per_element = work_groups * items / LANES / ELEMENTS

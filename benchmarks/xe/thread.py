@@ -4,10 +4,11 @@ A listing alone cannot say which branches are taken and how often loops turn. Th
 writes this process's memory. It runs alone, so it passes barriers and sees no other's partial sums.
 """
 
-import ctypes
+import mmap
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy
 
@@ -18,6 +19,7 @@ from benchmarks.xe.registers import Operand, Registers
 
 _LONGEST_RUN = 2_000_000
 _MATH_SLOWDOWN = 4
+_SHARED_BYTES = 1 << 17
 _ACCESS = re.compile(
     r"wr:\d+\+(?P<sent>\d+), rd:(?P<received>\d+); (?P<verb>load|store)\.(?P<memory>ugm|slm)"
     r"\.d(?P<bits>\d+)(?P<widened>u32)?(?:x(?P<count>\d+))?(?P<block>t)?\.a(?P<address>\d+)"
@@ -41,14 +43,16 @@ class Thread:
         inline, self._payload = code.payload(arguments, work_groups, items)
         start = self._registers.start_of("r1")
         self._registers.bytes[start : start + len(inline)] = inline
-        self._shared = (ctypes.c_char * (1 << 17))()
+        self._memories: dict[str, Any] = {"slm": mmap.mmap(-1, _SHARED_BYTES)}
         self._waiting: dict[int, int] = {}  # lanes that a branch has parked, and where they rejoin
         self._returns: list[int] = []
 
     def run(self) -> Tally:
         position = 0
-        with numpy.errstate(all="ignore"):
-            while not (instruction := self._assembly[position]).ends_thread:
+        # Through this file, a wrong address is an error and not a crash.
+        with open("/proc/self/mem", "r+b", buffering=0) as memory, numpy.errstate(all="ignore"):
+            self._memories["ugm"] = memory
+            while "EOT" not in (instruction := self._assembly[position]).options:
                 self._waiting = {lane: at for lane, at in self._waiting.items() if at != position}
                 self.tally.executed.append(self._assembly.lines[position])
                 position = self._step(instruction, position + 1)
@@ -130,6 +134,9 @@ class Thread:
             self._set_flags(instruction, [test(*row) for row in rows], enabled)
             return registers.write(target.as_bits(), [-int(test(*row)) for row in rows], enabled)
 
+        # Arc A, the one with narrow registers, has no `macl` and writes it this way.
+        if opcode == "mach" and registers.size == 32 and "AccWrEn" not in instruction.options:
+            opcode = "macl"
         sizes = (8 * operand.dtype.itemsize for operand in (sources[0], target))
         function = lane_function(opcode, instruction.function, *sizes)
         if opcode in CARRIES:
@@ -166,20 +173,21 @@ class Thread:
         # A lane's values lie in successive registers, unless one lane moves a whole block.
         used = int(access["received" if loads else "sent"])
         stride = size if access["block"] else used // count * registers.size
-        file = (ctypes.c_char * len(registers.bytes)).from_buffer(registers.bytes)
-        start = ctypes.addressof(file) + (received if loads else sent)
-        base = ctypes.addressof(self._shared) if access["memory"] == "slm" else 0
-        base += _displacement(instruction)
+        start, slot = received if loads else sent, max(size, 4)
+        memory = self._memories[access["memory"]]
         kind = "uq" if access["address"] == "64" else "ud"
         lanes = len(instruction.lanes)
         places = registers.read(registers.operand(f"{instruction.operands[1]}:{kind}", lanes))
         for lane in numpy.flatnonzero(self._enabled(instruction)).tolist():
+            place = places[lane] + _displacement(instruction)
+            # The compiler marks an address in shared memory with a high bit, which Xe ignores.
+            memory.seek(place % _SHARED_BYTES if access["memory"] == "slm" else place)
             for index in range(count):
-                register = start + index * stride + lane * max(size, 4)
-                memory = base + places[lane] + index * size
+                at = start + index * stride + lane * slot
                 if loads:
-                    ctypes.memset(register, 0, max(size, 4))
-                ctypes.memmove(*((register, memory) if loads else (memory, register)), size)
+                    registers.bytes[at : at + slot] = memory.read(size).ljust(slot, b"\0")
+                else:
+                    memory.write(registers.bytes[at : at + size])
             if access["memory"] == "ugm":
                 (self.tally.loaded if loads else self.tally.stored)[size * count] += size * count
 
