@@ -12,6 +12,8 @@ WRAPPERS = (*PARTITIONED, "FP16_Optimizer", "FP16_UnfusedOptimizer")
 # In steps of the dtype at the largest value. The two norms differ in their last bits, and a
 # second moment doubles that.
 TOLERANCE = 16
+# Beside torch's arithmetic, the kernel's division shows: on a CPU it is exact to 12 bits.
+TORCH_TOLERANCE = 64
 
 
 def named(scenario, wrappers):
@@ -19,8 +21,9 @@ def named(scenario, wrappers):
 
 
 def assert_same(result):
+    tolerance = TORCH_TOLERANCE if result["optimizer"].startswith("torch") else TOLERANCE
     for number, step in enumerate(result["steps"]):
-        assert max(step["errors"].values()) <= TOLERANCE, (number, step["errors"])
+        assert max(step["errors"].values()) <= tolerance, (number, step["errors"])
         ours, theirs = step["facts"]
         assert ours == theirs, number
         ours, theirs = step["norm"]
@@ -69,6 +72,13 @@ def test_the_matrix_agrees_with_the_stock_step(name, ranks):
     assert 0 < ranks[0]["steps"][0]["norm"][0] < math.inf
 
 
+@each_run(*cases.SLICED_BY_DEEPSPEED)
+def test_autotp_and_autoep_agree_with_the_stock_step(name, ranks):
+    assert_fused_and_same(ranks)
+    assert all(result["share of the model"] < 0.75 for result in ranks)
+    assert ranks[0]["steps"][0]["norm"][0] > 1, "the gradients must be clipped"
+
+
 @each_run(*cases.OFFLOADED)
 def test_offload_keeps_the_stock_step_but_takes_the_kernels_norm(name, ranks):
     for result in ranks:
@@ -86,11 +96,12 @@ def test_offload_makes_no_fp64_copy(name, ranks):
     ]
 
 
-@each_run(*named("costs", WRAPPERS))
+@each_run(*named("costs", [*WRAPPERS, "torch's AdamW"]))
 def test_the_host_waits_once_and_no_temporary_is_large(name, ranks):
     for result in ranks:
         fused, stock = result["fused"], result["stock"]
         assert fused["waits"] == 1 < stock["waits"]
+        assert fused["waits of the throughput timer"] == stock["waits of the throughput timer"] == 1
         assert fused["temporary bytes per parameter"] < 0.1
         # BF16_Optimizer keeps whole fp32 gradients all along.
         assert stock["temporary bytes per parameter"] > 1 or "BF16" in name
@@ -114,6 +125,11 @@ def test_a_step_that_the_script_replaced_is_called(name, ranks):
     assert_same(ranks[0])
     ours, theirs = ranks[0]["calls"]
     assert ours == theirs and len(ours) == 12
+
+
+@each_run("step replaced midway", "gradients in one place")
+def test_odd_scripts_train_as_with_the_stock_step(name, ranks):
+    assert_fused_and_same(ranks)
 
 
 @each_run("torch's scheduler")
@@ -146,7 +162,10 @@ def test_a_run_repeats_bit_for_bit(name, ranks):
         assert result["norms"][0] == result["norms"][1]
 
 
-@each_run(*named("checkpoints", WRAPPERS), *named("universal checkpoints", PARTITIONED))
+@each_run(
+    *named("checkpoints", [*WRAPPERS, "torch's AdamW"]),
+    *named("universal checkpoints", [*PARTITIONED, "torch's AdamW"]),
+)
 def test_checkpoints_pass_between_the_steps_both_ways(name, ranks):
     for result in ranks:
         assert len(result["steps"]) == 2
@@ -159,7 +178,8 @@ def test_rank_0_says_which_step_is_in_use_and_why(name, ranks):
     reasons = {
         "switched off": "DS_XPU_FUSED_STEP is off",
         "Muon": "not MuonWithAuxAdam",
-        "torch's AdamW": "not torch.optim.AdamW",
+        "torch's NAdam": "not torch.optim.NAdam",
+        "amsgrad": "amsgrad=True",
         "subclass": "not Mine",
         "offload_param": "offload_param is on",
         "fp16 autocast": "GradScaler",

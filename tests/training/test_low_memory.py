@@ -49,6 +49,7 @@ def test_the_peak_of_zero2_on_one_device(name, ranks):
     "resume, 8 bits, ZeRO-1, fp16",
     "resume, 8 bits, ZeRO-2, bf16 masters",
     "resume, 8 bits, ZeRO-3, bf16 masters",
+    "resume, 8 bits, ZeRO-3, stock step",
 )
 def test_resuming_is_exact_and_zero_to_fp32_merges(name, ranks):
     for result in ranks:
@@ -57,7 +58,7 @@ def test_resuming_is_exact_and_zero_to_fp32_merges(name, ranks):
         assert (result["master"] == "torch.bfloat16") == ("bf16 masters" in name)
         assert any("8bit" in kernel for kernel in result["kernels"]) == ("8 bits" in name)
         fused = any(kernel.startswith("square_sums") for kernel in result["kernels"])
-        assert fused != name.endswith("ZeRO-0, fp32")
+        assert fused != name.endswith(("ZeRO-0, fp32", "stock step"))
         assert "ZeRO-0" in name or result["merged"]
 
 
@@ -112,5 +113,6 @@ def test_copies_of_a_weight_never_drift_apart(name, ranks):
     assert "stochastically" in first["even"][0]
     for job in ("uneven", "tied"):
         assert "random rounding would part the copies" in first[job][0]
+    assert "would drift apart" in first["our AdamW, uneven"]
     assert "tensor parallelism" in first["8-bit slices"]
     assert "tied across pipeline stages" in first["8-bit tied"]

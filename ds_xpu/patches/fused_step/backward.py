@@ -4,6 +4,7 @@ DeepSpeed copies each gradient into a bucket, averages the bucket, and copies th
 a new buffer of a partition's size. With accumulation, it adds that buffer to the first one.
 """
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ class Backward:
         if _averaging_changes_nothing(zero):
             zero.contiguous_gradients = False  # so no bucket is allocated
             zero.reduce_independent_p_g_buckets_and_remove_grads = self._keep_in_place
+            self._stock_finish = zero.independent_gradient_partition_epilogue
+            zero.independent_gradient_partition_epilogue = self._separate_and_finish
 
     def _keep_averaged(self, param: Tensor, group: int | None = None) -> None:
         if not self._add_to_sum(param):
@@ -38,6 +41,20 @@ class Backward:
         watched = len(param._post_accumulate_grad_hooks or ()) > 1
         if getattr(param, "ds_grad_is_ready", True) and not watched:
             self._add_to_sum(param)
+
+    def _separate_and_finish(self) -> None:
+        """Autograd may give two parameters one gradient's memory, as for `a.view(-1) + b.view(-1)`.
+
+        With no bucket to part them, their sums would overlap and count later passes twice.
+        """
+        seen = set()
+        for param in chain(*self._zero.params_in_partition):
+            if param.grad is not None:
+                address = param.grad.untyped_storage().data_ptr()
+                if address in seen:
+                    param.grad = param.grad.clone()
+                seen.add(address)
+        self._stock_finish()
 
     def _collect(self, params: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
         """The first pass's gradients, which become the sums. Later passes leave nothing to add."""

@@ -10,10 +10,11 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from ds_xpu import settings
+from ds_xpu.ops.checks import FLOAT_NAMES
 from ds_xpu.patches.frame import registry
 from ds_xpu.patches.fused_step import SWITCH
+from ds_xpu.patches.fused_step.rules import RULES, is_torchs, unserved_option
 from ds_xpu.patches.fused_step.shared_weights import copies_lie_apart
-from ds_xpu.patches.fused_step.update import RULES
 
 _WRAPPERS = (
     DeepSpeedZeroOptimizer,
@@ -28,20 +29,26 @@ _OPTIMIZER_NAMES = ("adam", "adamw", "lion", "adamw8bit")
 def why_stock(config: Any) -> str | None:
     """For a DeepSpeedConfig alone, whose script gives no optimizer and no model parallelism."""
     name = config.optimizer_name or "the script's optimizer"
-    if (config.optimizer_params or {}).get("torch_adam"):
-        name = "torch_adam"
-    return _config_obstacle(config) or (
-        None if name.lower() in _OPTIMIZER_NAMES else _other_optimizer(name)
-    )
+    params = config.optimizer_params or {}
+    if obstacle := _config_obstacle(config):
+        return obstacle
+    if name.lower() not in _OPTIMIZER_NAMES:
+        return _other_optimizer(name)
+    return _option_obstacle([params]) if params.get("torch_adam") else None
 
 
 def why_stock_for(engine: Any) -> str | None:
-    wrapper, kind = engine.optimizer, type(engine.basic_optimizer)
+    wrapper, optimizer = engine.optimizer, engine.basic_optimizer
+    kind = type(optimizer)
     if obstacle := _config_obstacle(engine._config):
         return obstacle
     if kind not in RULES:
         package = "torch.optim." if kind.__module__.startswith("torch.") else ""
         return _other_optimizer(package + kind.__name__)
+    if is_torchs(optimizer) and (obstacle := _option_obstacle(optimizer.param_groups)):
+        return obstacle
+    if any(p.requires_grad and p.dtype not in FLOAT_NAMES for p in engine.module.parameters()):
+        return "the kernels train only fp32, bf16 and fp16 parameters"
     if type(wrapper) not in _WRAPPERS:
         return f"{type(wrapper).__name__} has a step of its own"
     if getattr(wrapper, "autoep_folding_spec", None) is not None:
@@ -81,5 +88,10 @@ def _config_obstacle(config: Any) -> str | None:
     return None
 
 
+def _option_obstacle(groups: list[dict[str, Any]]) -> str | None:
+    option = unserved_option(groups)
+    return option and f"the optimizer has {option}=True"
+
+
 def _other_optimizer(name: str) -> str:
-    return f"it fuses the config's Adam, AdamW and Lion and ds_xpu.optim's classes, not {name}"
+    return f"it fuses the Adam, AdamW and Lion of DeepSpeed, torch and ds_xpu, not {name}"

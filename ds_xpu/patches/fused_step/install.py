@@ -22,8 +22,9 @@ from ds_xpu.patches.fused_step.backward import Backward
 from ds_xpu.patches.fused_step.choice import has_bf16_masters, why_stock_for
 from ds_xpu.patches.fused_step.notices import tell, tell_once
 from ds_xpu.patches.fused_step.offload import spare_fp64_copies
+from ds_xpu.patches.fused_step.rules import OUR_OPTIMIZERS
 from ds_xpu.patches.fused_step.shared_masters import SharedMasters
-from ds_xpu.patches.fused_step.update import OUR_OPTIMIZERS
+from ds_xpu.patches.fused_step.shared_weights import copies_lie_apart
 from ds_xpu.patches.fused_step.zero3 import Zero3Step
 
 _STEPS = {
@@ -67,10 +68,20 @@ def _keep_stock(engine: Any, reason: str) -> None:
     tell(f"DeepSpeed's stock optimizer step is in use, not the fused one, since {reason}.")
     if registry.is_applied("fused_step") and settings.flag(SWITCH, default=True):
         spare_fp64_copies(engine.optimizer)
-    ours = isinstance(engine.basic_optimizer, OUR_OPTIMIZERS)
-    if has_bf16_masters(engine.optimizer) and not ours:
+    if has_bf16_masters(engine.optimizer):
+        _check_rounding(engine)
+
+
+def _check_rounding(engine: Any) -> None:
+    cure = "Remove bf16_master_weights_and_grads from the config"
+    if not isinstance(engine.basic_optimizer, OUR_OPTIMIZERS):
         tell_once(
             "the stock step rounds bf16 masters to nearest, which drops every update under about "
-            "0.3% of its weight, so the model may hardly learn. Remove "
-            "bf16_master_weights_and_grads from the config, or let the fused step serve."
+            f"0.3% of its weight, so the model may hardly learn. {cure}, or let the fused step "
+            "serve."
+        )
+    elif copies_lie_apart(engine):
+        raise ValueError(
+            f"ds_xpu's {type(engine.basic_optimizer).__name__} rounds bf16 masters at random, so "
+            f"the copies of a weight that model-parallel ranks share would drift apart. {cure}."
         )

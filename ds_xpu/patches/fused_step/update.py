@@ -1,22 +1,16 @@
 """The second pass: one kernel for each partition, in place of the optimizer's own step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from deepspeed.ops.adam import FusedAdam
-from deepspeed.ops.lion import FusedLion
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
 
-from ds_xpu import optim
 from ds_xpu.ops.partition import Partition
-from ds_xpu.ops.partition_adam import partition_adam_step
-from ds_xpu.ops.partition_lion import partition_lion_step
 from ds_xpu.patches.fused_step.notices import tell_once
-
-Group = dict[str, Any]
+from ds_xpu.patches.fused_step.rules import RULES, Group, prepare_own_step
 
 
 class Shard(NamedTuple):
@@ -26,52 +20,6 @@ class Shard(NamedTuple):
     master: Tensor
     grads: Sequence[Tensor | int]  # end to end; an int is that many zeros
     weight: Tensor  # the model's copy, which may be the master itself
-
-
-def _adam(optimizer: Any, group: Group, partition: Partition) -> None:
-    state = _next_state(optimizer, group, partition.master, "exp_avg", "exp_avg_sq")
-    partition_adam_step(
-        partition,
-        state["exp_avg"],
-        state["exp_avg_sq"],
-        eps=group["eps"],
-        decoupled=bool(optimizer.adam_w_mode),
-        bias_correction=bool(group["bias_correction"]),
-        **_options(group, state),
-    )
-
-
-def _lion(optimizer: Any, group: Group, partition: Partition) -> None:
-    state = _next_state(optimizer, group, partition.master, "exp_avg")
-    partition_lion_step(partition, state["exp_avg"], **_options(group, state))
-
-
-def _next_state(optimizer: Any, group: Group, master: Tensor, *moments: str) -> dict[str, Any]:
-    """The state as DeepSpeed's optimizers keep it, so that checkpoints are theirs too."""
-    first_step = group.setdefault("step", 0)
-    state = optimizer.state[master]
-    if not state:
-        state.update(step=first_step, **{name: torch.zeros_like(master) for name in moments})
-    state["step"] = int(state["step"]) + 1
-    return state
-
-
-def _options(group: Group, state: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "lr": float(group["lr"]),
-        "betas": tuple(map(float, group["betas"])),
-        "weight_decay": group["weight_decay"],
-        "step": state["step"],
-    }
-
-
-OUR_OPTIMIZERS = tuple(getattr(optim, name) for name in optim.__all__)
-# By exact type, since a subclass may have a step of its own.
-RULES: dict[type, Callable[[Any, Group, Partition], None]] = {
-    FusedAdam: _adam,
-    FusedLion: _lion,
-    **{ours: ours.step_partition for ours in OUR_OPTIMIZERS},
-}
 
 
 @torch.no_grad()
@@ -103,6 +51,7 @@ def _update_in_view(optimizer: Any, shards: Sequence[Shard], grad_scale: float) 
                 RULES[type(optimizer)](optimizer, group, partition)
 
     if _has_new_step(optimizer):
+        prepare_own_step(optimizer)
         optimizer.step()
     else:
         Optimizer.profile_hook_step(step)(optimizer)

@@ -30,6 +30,8 @@ TOYS = {
     **_toys("Adam", "1:fp16", optimizer="Adam", params={"bias_correction": False}, **_WARM_UP),
     **_toys("Lion", "0:fp16 2:bf16 3:fp32", optimizer="Lion"),
     **_toys("our AdamW", "0:bf16 2:fp16 3:bf16", optimizer=None, client="AdamW"),
+    **_toys("torch's AdamW", "0:bf16 2:bf16 3:fp16", params={"torch_adam": True, "fused": True}),
+    **_toys("torch's Adam", "1:fp32", optimizer="Adam", params={"torch_adam": True}),
     **_toys("no clipping", "0:bf16 2:fp16 3:bf16", **_UNCLIPPED),
     **_toys("accumulation", "1:bf16 2:bf16 3:fp16", **_ACCUMULATED),
     **_toys("fp32 sums", "1:bf16 1:fp16 2:bf16 3:bf16", **_FP32_SUMS, **_ACCUMULATED),
@@ -48,6 +50,12 @@ TENSOR_PARALLEL = {
     **_toys("tensor parallelism with fp32 sums", "1:bf16", **_FP32_SUMS),
 }
 SEQUENCE_PARALLEL = _toys("sequence parallelism", "2:bf16 3:bf16")
+_AUTO_TP = {"tensor_parallel": {"autotp_size": 2}}
+_AUTO_EP = {"expert_parallel": {"enabled": True, "autoep_size": 2, "preset_model": "mixtral"}}
+SLICED_BY_DEEPSPEED = {
+    **_toys("AutoTP", "0:bf16 2:fp32", model="llama", **_AUTO_TP),
+    **_toys("AutoEP", "0:bf16 2:fp32 3:fp32", model="mixtral", **_AUTO_EP),
+}
 
 _EXPERTS = Case("Mixture of experts", 0, "bf16", model="moe", clipping=0.25)
 _PIPELINE = Case("Tied pipeline", 0, "bf16", model="tied pipeline", accumulation=2, clipping=0.25)

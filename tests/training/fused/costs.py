@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.training.fused import toy
-from tests.training.fused.features import WRAPPERS
+from tests.training.fused.features import TORCH_ADAMW, WRAPPERS
 
 SHAPES = {f"weight{index}": (4096,) for index in range(64)}
 PARAMETERS = 64 * 4096
@@ -38,19 +38,23 @@ def _start(config, fused=True):
 
 def _step_costs(config, fused):
     engine = _start(config, fused)
-    toy.train(engine, 0)
-    toy.backward(engine, toy.gradients(SHAPES, 1))
+    for step in range(2):  # after which DeepSpeed's throughput timer starts
+        toy.train(engine, step)
+    toy.backward(engine, toy.gradients(SHAPES, 2))
+    gc.collect()  # an earlier engine, freed during the step, would hide a temporary
     torch.xpu.reset_peak_memory_stats()
     before = torch.xpu.memory_allocated()
     with ExitStack() as stack:
         owners = (torch.xpu, torch.xpu.Stream, torch.xpu.Event)
         waits = [stack.enter_context(patch.object(owner, "synchronize")) for owner in owners]
+        timer = stack.enter_context(patch.object(engine.tput_timer, "_synchronize"))
         watch = stack.enter_context(Watch())
         engine.step()
     temporary = torch.xpu.max_memory_allocated() - before
     engine.destroy()
     return {
         "waits": watch.waits + sum(wait.call_count for wait in waits),
+        "waits of the throughput timer": timer.call_count,
         "temporary bytes per parameter": temporary / PARAMETERS,
     }
 
@@ -93,6 +97,7 @@ def _zero2(optimizer="AdamW", **options):
 _SMALL = {"bf16": toy.BF16_MASTERS, "gradient_accumulation_steps": 2}
 SCENARIOS = {
     **{f"costs, {name}": partial(step_costs, config) for name, config in WRAPPERS.items()},
+    "costs, torch's AdamW": partial(step_costs, TORCH_ADAMW),
     **{f"fp64 copies, ZeRO-{stage}": partial(offload_copies, stage) for stage in (2, 3)},
     "peak, stock": partial(peak, _zero2(), fused=False),
     "peak, fp32 masters": partial(peak, _zero2(gradient_accumulation_steps=2)),

@@ -24,6 +24,8 @@ WRAPPERS = {
     "FP16_Optimizer": toy.config(0, "bf16"),
     "FP16_UnfusedOptimizer": toy.config(0, "bf16", "Lion"),
 }
+# As Trainer makes it, when the config names no optimizer.
+TORCH_ADAMW = toy.config(2, "bf16", params={"torch_adam": True, "fused": True})
 STEPS = [partial(toy.train, step=step) for step in range(3)]
 
 
@@ -104,6 +106,34 @@ def gradient_hook():
         return engine
 
     return compare(start, STEPS) | {"calls": [seen[True], seen[False]]}
+
+
+class _Twins(toy.Toy):
+    """Autograd gives both weights the same memory for their gradients."""
+
+    def forward(self, gradients):
+        return ((self.left.view(-1) + self.right.view(-1)) * gradients["left"]).sum()
+
+
+def gradients_in_one_place():
+    config = toy.config(2, "fp32", gradient_accumulation_steps=2)
+    shapes = {"left": (8,), "right": (8,)}
+    return compare(partial(_start_anew, config, partial(_Twins, shapes)), STEPS)
+
+
+def _start_anew(config, make_model, fused):
+    return toy.start(config, fused, model=make_model(), two_groups=False)
+
+
+def step_replaced_midway():
+    """torch's own step goes on from the state that the fused one left."""
+
+    def replace_and_train(engine):
+        inner = engine.basic_optimizer.step
+        engine.basic_optimizer.step = lambda: inner()
+        toy.train(engine, 3)
+
+    return compare(partial(toy.start, TORCH_ADAMW), [*STEPS, replace_and_train])
 
 
 def torch_scheduler():
@@ -201,7 +231,7 @@ def checkpoints(config, name, universal=False):
             "errors": errors(ours, theirs),
             **{key: [ours[key], theirs[key]] for key in ("norm", "facts")},
         }
-    return {"steps": list(found.values())}
+    return {"steps": list(found.values()), "optimizer": type(resumed.basic_optimizer).__module__}
 
 
 def log_lines():
@@ -209,11 +239,14 @@ def log_lines():
         pass
 
     fp16_autocast = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
+    untested = {"optimizer": None, "zero_allow_untested_optimizer": True}
+    nadam, amsgrad = torch.optim.NAdam, {"torch_adam": True, "amsgrad": True}
     starts = {
         "fused": partial(toy.start, toy.config(2, "bf16")),
         "switched off": partial(toy.start, toy.config(2, "bf16"), fused=False),
         "Muon": partial(toy.start, toy.config(2, "bf16", "Muon"), two_groups=False),
-        "torch's AdamW": partial(toy.start, toy.config(3, "bf16", None), client=torch.optim.AdamW),
+        "torch's NAdam": partial(toy.start, toy.config(3, "bf16", **untested), client=nadam),
+        "amsgrad": partial(toy.start, toy.config(2, "bf16", params=amsgrad)),
         "subclass": partial(toy.start, toy.config(0, "bf16", None), client=Mine),
         "offload_param": partial(
             toy.start, toy.config(3, "bf16", zero={"offload_param": {"device": "cpu"}})
@@ -238,7 +271,9 @@ SCENARIOS = {
     **_each("debugging API", debugging_api, *_PARTITIONED),
     **_each("hooks", hooks),
     **_each("replaced step", partial(hooks, replace_step=True), "ZeRO-2"),
+    "step replaced midway": step_replaced_midway,
     "gradient hook": gradient_hook,
+    "gradients in one place": gradients_in_one_place,
     "torch's scheduler": torch_scheduler,
     **_each("moved parameter", moved_parameter, "ZeRO-2", "FP16_Optimizer"),
     **_each("timers", timers, "ZeRO-2", "ZeRO-3", "FP16_Optimizer"),
@@ -249,5 +284,7 @@ SCENARIOS = {
         f"universal checkpoints, {name}": partial(checkpoints, WRAPPERS[name], name, universal=True)
         for name in _PARTITIONED
     },
+    "checkpoints, torch's AdamW": partial(checkpoints, TORCH_ADAMW, "torch"),
+    "universal checkpoints, torch's AdamW": partial(checkpoints, TORCH_ADAMW, "torch", True),
     "log lines": log_lines,
 }

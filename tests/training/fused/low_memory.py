@@ -54,13 +54,14 @@ def nearest_warns_once():
 
 
 def exact_resume(config, name, client=None):
-    unbroken = toy.start(config, client=client)
+    fused = "stock step" not in name
+    unbroken = toy.start(config, fused, client)
     launches = launch_counts()
     for step in features.STEPS[:2]:
         step(unbroken)
     features.save(unbroken, name, universal=False)
     saved = {key: _gathered(unbroken, key) for key in toy.TRAINED}
-    resumed = features.resume(config, True, name, False, client=client)
+    resumed = features.resume(config, fused, name, False, client=client)
     for engine in (unbroken, resumed):
         features.STEPS[2](engine)
     result = {
@@ -208,6 +209,9 @@ def shared_weights():
     config = case.config(None) | {"bf16": {"enabled": True, **toy.BF16_MASTERS}}
     with toy.choosing(True) as found["tied"]:
         start_engine(case, config)
+    found["our AdamW, uneven"] = _refusal(
+        partial(sameness.start_tensor_parallel, options | {"client": "AdamW"}, True, uneven)
+    )
     found["8-bit tied"] = _refusal(partial(start_engine, case, _with_type(config, "AdamW8bit")))
     return found
 
@@ -221,6 +225,7 @@ _RESUMED = {
     "8 bits, ZeRO-0, bf16": (toy.config(0, "bf16", "adamw8bit"), None),
     "8 bits, ZeRO-1, fp16": (toy.config(1, "fp16", "AdamW8bit"), None),
     "8 bits, ZeRO-2, bf16 masters": (toy.config(2, "bf16", "AdamW8bit", **_ONE_KEY), None),
+    "8 bits, ZeRO-3, stock step": (toy.config(3, "bf16", "AdamW8bit"), None),
     "8 bits, ZeRO-3, bf16 masters": (toy.config(3, "bf16", None, **_BF16), "AdamW8bit"),
 }
 _SMALL = {

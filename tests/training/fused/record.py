@@ -92,7 +92,7 @@ def compare(start, steps):
     fused.destroy()
     return {
         "steps": rows,
-        "wrapper": type(fused.optimizer).__name__,
+        "optimizer": type(fused.basic_optimizer).__module__,
         "kernels": launch_counts() - before,
         "stock kernels": stock_kernels,
     }

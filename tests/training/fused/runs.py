@@ -8,10 +8,10 @@ import pytest
 from tests.rigs.launch import launch, usable_ranks
 from tests.training.example_runs import JOBS
 
-_PARALLEL = "tensor par|sequence par|shared weights|model: (Tied p|P)ipeline"
+_PARALLEL = "Auto|tensor par|sequence par|shared weights|model: (Tied p|P)ipeline"
 _ON_THE_DEVICE = "costs|peak|fp64 copies"
 # Converting a checkpoint starts processes, and offload compiles DeepSpeed's CPU Adam.
-_HEAVY = "model|universal|conversions|offload,|fp64 copies"
+_HEAVY = "Auto|model|universal|conversions|offload,|fp64 copies"
 
 # How to launch, and the scenarios to leave out.
 PLATFORMS = {

@@ -2,10 +2,13 @@
 
 from functools import cache, partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
+import deepspeed
 import deepspeed.comm as dist
 import torch
 from deepspeed.runtime.sequence_parallel import parallel_state_sp
+from deepspeed.utils import groups
 
 from tests.training.fused import cases, toy
 from tests.training.fused.record import compare
@@ -82,6 +85,31 @@ def compare_sequence_parallel(options):
     return result | {"first norm": _norm(sum(each[name] for each in ranks) for name in ranks[0])}
 
 
+def compare_sliced_by_deepspeed(options):
+    from tests.features.models import prompts, tiny_model  # Transformers is slow to import
+
+    options, shares = dict(options), []
+    kind = options.pop("model")
+    replica = 0 if "tensor_parallel" in options else dist.get_rank()
+
+    def start(fused):
+        with toy.choosing(fused):
+            model = tiny_model(kind).train()
+            engine = deepspeed.initialize(model=model, config=toy.config(**options))[0]
+        held = sum(getattr(each, "ds_numel", each.numel()) for each in engine.parameters())
+        shares.append(held / tiny_model(kind).num_parameters())
+        return engine
+
+    def train(engine, step):
+        tokens = prompts(2 * step + replica, padding=0)["input_ids"]
+        engine.backward(engine(tokens, labels=tokens, use_cache=False).loss)
+        engine.step()
+
+    with patch.dict(vars(groups)):  # where DeepSpeed keeps each job's process groups
+        result = compare(start, [partial(train, step=step) for step in range(2)])
+    return result | {"share of the model": shares[-1]}
+
+
 def compare_model(case):
     def start(fused):
         with toy.choosing(fused):
@@ -94,5 +122,6 @@ SCENARIOS = {
     **{name: partial(compare_toy, o) for name, o in (cases.TOYS | cases.OFFLOADED).items()},
     **{name: partial(compare_tensor_parallel, o) for name, o in cases.TENSOR_PARALLEL.items()},
     **{name: partial(compare_sequence_parallel, o) for name, o in cases.SEQUENCE_PARALLEL.items()},
+    **{n: partial(compare_sliced_by_deepspeed, o) for n, o in cases.SLICED_BY_DEEPSPEED.items()},
     **{f"model: {case.name}": partial(compare_model, case) for case in cases.MODELS},
 }
