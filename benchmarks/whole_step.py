@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import DeviceType
 
 from benchmarks.case import Figures
 from benchmarks.engines import config, engine_for, free_memory
@@ -66,11 +67,26 @@ def _train_llama(device: torch.device, job: dict[str, Any], fused: bool) -> dict
             loss = phase("forward", lambda: engine(tokens, labels=tokens).loss)
             phase("backward", partial(engine.backward, loss))
             phase("engine.step()", engine.step)
+        profile = _profile_backward(engine, engine(tokens, labels=tokens).loss)
     _check_step(launches, fused)
     times = zip(*(samples[f"ms of {name}"] for name in _PHASES), strict=True)
     samples["ms of the whole step"] = list(map(sum, times))
     medians = {label: statistics.median(values[_WARM_UP:]) for label, values in samples.items()}
-    return medians | {"last loss": loss.item()}
+    return medians | profile | {"last loss": loss.item()}
+
+
+def _profile_backward(engine: Any, loss: torch.Tensor) -> dict[str, float]:
+    """The device's work in one pass. For the rest of its time, the device waits for the host."""
+    with torch.profiler.profile() as profiler:
+        engine.backward(loss)
+        torch.get_device_module(loss.device).synchronize()
+    ops = [event for event in profiler.events() if event.device_type == DeviceType.CPU]
+    copies = [op for op in ops if op.name in ("aten::copy_", "aten::cat") and op.kernels]
+    return {
+        "copies in backward": len(copies),
+        "device ms of those copies": sum(op.self_device_time_total for op in copies) / 1e3,
+        "device ms of all backward": sum(op.self_device_time_total for op in ops) / 1e3,
+    }
 
 
 def _check_step(launches_before: Any, fused: bool) -> None:
@@ -159,6 +175,8 @@ def figures(device: torch.device) -> Figures:
         stages = {f"whole step, ZeRO-{stage}": partial(_cpu_figures, stage) for stage in (2, 3)}
         return {**stages, "whole step, scaling": _growth}
     jobs = {f"ZeRO-{stage}": config(stage) for stage in (1, 2, 3)}
+    jobs["ZeRO-2, torch's AdamW"] = as_in_trainer = config(2)
+    as_in_trainer["optimizer"]["params"] |= {"torch_adam": True, "fused": True}
     jobs["ZeRO-2, bf16 masters"] = config(2, bf16_masters=True)
     jobs["ZeRO-2, bf16 masters, AdamW8bit"] = config(2, "AdamW8bit", bf16_masters=True)
     return {
