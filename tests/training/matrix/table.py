@@ -8,11 +8,11 @@ STAGES = range(4)
 
 
 def table():
-    rows = [["Feature", *(f"ZeRO-{stage}" for stage in STAGES), "Loss compared with"], ["---"] * 6]
+    rows = [["Feature", *(f"ZeRO-{stage}" for stage in STAGES)], ["---"] * 5]
     for feature, group in groupby(CASES, key=lambda case: case.feature):
         cases = list(group)
         cells = [", ".join(case.dtype for case in cases if case.stage == stage) for stage in STAGES]
-        rows.append([feature, *cells, cases[0].compared_with])
+        rows.append([feature, *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
