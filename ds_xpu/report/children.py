@@ -42,6 +42,7 @@ class Outcome:
     problem: str = ""
     output: str = ""
     crashed: bool = False
+    timed_out: bool = False
 
 
 def run_probe(probe: Probe, timeout: float) -> Outcome:
@@ -112,7 +113,7 @@ def _outcome(exit_status: int | None, folder: Path, timeout: float) -> Outcome:
     if "exception" in facts:
         return Outcome(facts, f"{step} failed: {facts.pop('exception')}", output)
     if exit_status is None:
-        return Outcome(facts, f"{step} did not finish in {timeout:g} s", output)
+        return Outcome(facts, f"{step} did not finish in {timeout:g} s", output, timed_out=True)
     if exit_status < 0:
         ending = f"crashed ({signal.strsignal(-exit_status)})"
     else:

@@ -104,7 +104,8 @@ class Computer:
 
     def torch_fails(self, problem):
         """It lists a device, and then meets `problem`."""
-        self.outcomes["torch"] = Outcome(TORCH | {"devices": [{"name": "GPU"}]}, problem)
+        facts = TORCH | {"devices": [{"name": "GPU"}]}
+        self.outcomes["torch"] = Outcome(facts, problem, crashed="crashed" in problem)
 
     def examine(self, timeout=120):
         probes = {name: probe for name, probe in planned_probes().items() if name in REAL_PROBES}

@@ -4,6 +4,7 @@ import os
 
 from packaging.version import Version
 
+from ds_xpu import activation
 from ds_xpu.cluster import legacy
 from ds_xpu.report.checks.blame import Symptom, known_fix
 from ds_xpu.report.findings import Check, count, fix
@@ -22,7 +23,7 @@ def imports(machine: Machine) -> Check:
         return Check("deepspeed.import", "fail", summary, fix("Upgrade it:", install))
     if outcome.facts.get("imported"):
         return Check("deepspeed.import", "ok", f"DeepSpeed {version or 'from source'}")
-    if "No module named 'deepspeed'" in outcome.problem:
+    if outcome.facts.get("missing") == "deepspeed":
         advice = fix("Install it:", install)
         return Check("deepspeed.import", "fail", "DeepSpeed is not installed.", advice)
     return Symptom(
@@ -55,10 +56,10 @@ def choice(machine: Machine) -> Check:
         advice = "Install ds_xpu into this Python's own site-packages."
         return Check("deepspeed.accelerator", "fail", summary, advice)
     summary = f"{picked}, because {facts['reason']}."
-    for name in ("DS_XPU_DISABLE", "DS_ACCELERATOR"):
-        if name in os.environ and name in facts["reason"]:
-            advice = fix("To use ds_xpu:", f"unset {name}")
-            return Check("deepspeed.accelerator", "fail", summary, advice)
+    if activation.asked_for():
+        names = filter(os.environ.get, ["DS_XPU_DISABLE", "DS_ACCELERATOR"])
+        advice = fix("To use ds_xpu:", f"unset {' '.join(names)}")
+        return Check("deepspeed.accelerator", "fail", summary, advice)
     advice = fix("To train on the CPU instead:", "export DS_XPU_HOST_DEVICES=4")
     return Symptom("deepspeed.accelerator", "fail", summary, advice, causes=causes)
 

@@ -28,6 +28,12 @@ class Culprit(Check):
     explains: tuple[str, ...] = ()
 
 
+def is_known_as(error: str, *ids: str) -> bool:
+    """Another program's errors have only their words, and `explain` is what knows those."""
+    known = recognise(error)
+    return known is not None and known.id in ids
+
+
 def known_fix(outcome: Outcome, otherwise: str) -> str:
     """The fix that `explain` has for the probe's last words, unless that is to run this report."""
     known = recognise(f"{outcome.problem}\n{outcome.output}")

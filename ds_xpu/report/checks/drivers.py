@@ -2,7 +2,7 @@
 
 import os
 
-from ds_xpu.report.checks.blame import Symptom, known_fix
+from ds_xpu.report.checks.blame import Symptom, is_known_as, known_fix
 from ds_xpu.report.findings import Check, count, fix
 from ds_xpu.report.machine import Machine, host_devices
 
@@ -20,7 +20,7 @@ def level_zero_loader(machine: Machine) -> Check:
     if "loader" in outcome.facts:
         return Check("level-zero.loader", "ok", outcome.facts["loader"])
     advice = fix("Install it:", install_command(machine, "loader"))
-    if "libze_loader.so.1: cannot open" in outcome.problem:
+    if is_known_as(outcome.problem, "log.level-zero-loader-missing"):
         summary = "The Level Zero loader, libze_loader.so.1, is not installed."
     else:
         summary = outcome.problem

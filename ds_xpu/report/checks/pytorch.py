@@ -6,7 +6,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from ds_xpu.cluster import legacy
-from ds_xpu.report.checks.blame import Symptom, known_fix
+from ds_xpu.report.checks.blame import Symptom, is_known_as, known_fix
 from ds_xpu.report.checks.drivers import BELOW_THE_DRIVER, install_command
 from ds_xpu.report.findings import Check, count, fix
 from ds_xpu.report.machine import Machine, host_devices, installed_version
@@ -21,10 +21,10 @@ def imports(machine: Machine) -> Check:
     outcome = machine.probe("torch")
     if "version" in outcome.facts:
         return Check("torch.import", "ok", f"torch {outcome.facts['version']}")
-    if "No module named 'torch'" in outcome.problem:
+    if outcome.facts.get("missing") == "torch":
         advice = fix("Install it:", _install_torch())
         return Check("torch.import", "fail", "torch is not installed.", advice)
-    if "did not finish" in outcome.problem:
+    if outcome.timed_out:
         advice = fix(
             "On a slow file system, raise --timeout. Otherwise, this shows where it stops:",
             "python -X importtime -c 'import torch'",
@@ -102,10 +102,10 @@ def compute(machine: Machine) -> Check:
 
     suspects: tuple[str, ...] = ("env.library-path", "torch.build")
     advice = known_fix(outcome, _trace_advice('x = torch.ones(9, 9, device="xpu"); print(x @ x)'))
-    if "could not create a" in outcome.problem:
+    if is_known_as(outcome.problem, "log.onednn-engine", "log.onednn-op"):
         suspects = ("env.opencl-icd", "opencl.driver", *suspects, "legacy.packages")
         advice = _engine_advice(machine)
-    elif "crashed" in outcome.problem:
+    elif outcome.crashed:
         suspects = ("env.sycl-cache", *suspects)
     causes = ("torch.import", "torch.devices")
     summary = outcome.problem or "There is no device."
@@ -139,7 +139,8 @@ def _unmet_pins() -> list[Requirement]:
 
 
 def _names_legacy(problem: str) -> bool:
-    return legacy.IPEX in problem or legacy.BINDINGS in problem or "needs to work with" in problem
+    is_named = legacy.IPEX in problem or legacy.BINDINGS in problem
+    return is_named or is_known_as(problem, "log.ipex-mismatch")
 
 
 def _install_torch(*options: str) -> str:

@@ -5,7 +5,7 @@ import os
 import shlex
 from pathlib import Path
 
-from ds_xpu.report.checks.blame import Symptom
+from ds_xpu.report.checks.blame import Symptom, is_known_as
 from ds_xpu.report.checks.drivers import BELOW_THE_DRIVER, upgrade_loader
 from ds_xpu.report.findings import Check, Status, fix
 from ds_xpu.report.machine import Machine, host_devices
@@ -41,7 +41,7 @@ def adapters(machine: Machine) -> Check:
         return Check("sycl.adapters", "skip", "The runtime did not load.")
     if errors := outcome.facts.get("adapter_errors"):
         summary = f"An adapter does not load: {errors[0]}"
-        if "undefined symbol: ze" in errors[0] or "libze_loader" in errors[0]:
+        if is_known_as(errors[0], "log.level-zero-loader-old", "log.level-zero-loader-missing"):
             causes = ("pci.devices", "level-zero.loader")
             status: Status = "skip" if host_devices() else "fail"
             return Symptom("sycl.adapters", status, summary, upgrade_loader(machine), causes=causes)

@@ -31,7 +31,8 @@ def serve(folder: str) -> None:
                 print(json.dumps(facts), file=stream)
             print(json.dumps({"finished": True}), file=stream)
         except Exception as error:
-            print(json.dumps({"exception": describe(error)}), file=stream)
+            missing = error.name if isinstance(error, ModuleNotFoundError) else None
+            print(json.dumps({"exception": describe(error), "missing": missing}), file=stream)
             os._exit(1)
     # Shutting torch and the drivers down takes a second, and can hang.
     os._exit(0)
