@@ -201,6 +201,11 @@ def test_a_number_alone_is_no_result_code():
         ),
         ("Native API failed. Native API returns: -999 (Unknown PI error)", "driver-error"),
         ("run.sh: line 4: 1234 Killed                  python train.py", "killed"),
+        ("Fatal error in internal_Group_incl: Invalid rank", "mpi-start"),
+        ("ds_xpu: rank 1 on node2 is lost: it got signal 9 (Killed). Ending the job.", "killed"),
+        ("ds_xpu: rank 1 on node2 is lost: it exited with status 1.", "rank-failed"),
+        ("ds_xpu: ranks 8-15 on n2 are lost: that node or its launcher has stopped.", "peer-gone"),
+        ("KernelError: the kernel adam_f32 failed its check on B580: 3 wrong", "kernel-check"),
         (LAUNCHER.format(-9), "killed"),
         (LAUNCHER.format(-11), "crash"),
         (LAUNCHER.format(1), "rank-failed"),
@@ -280,6 +285,22 @@ def test_our_own_errors_with_and_without_their_traceback(monkeypatch):
         for text in (log, last_line):
             failure = explained(text).first_failure
             assert failure.id == "log.ds-xpu-error" and last_line in failure.summary
+
+
+def test_an_exception_of_ours_is_known_by_its_name():
+    for name in ("runtime.errors.KernelError", "op_builder.builder.OpUnavailable"):
+        assert ids(f"[rank0]: ds_xpu.{name}: anything") == [("log.ds-xpu-error", "fail")]
+
+
+def test_an_error_is_known_by_a_line_of_its_traceback():
+    log = a_traceback("a.py", "KeyError: 0").replace("main()", "DeepCompileBuilder().load()")
+    assert ids(log * 2) == [("log.deepcompile", "fail")]
+
+
+def test_our_own_warnings_are_quoted_though_training_goes_on():
+    warning = "ds_xpu: the patch fused_step stands aside, since upstream has changed step."
+    report = explained(f"ds_xpu: restarting train.py on 2 devices\n{warning}\nloss: 2.0\n")
+    assert report.tables[0].rows == [{"id": "log.ds-xpu-warning", "line": 2, "text": warning}]
 
 
 def test_deepspeeds_errors_with_and_without_their_traceback():

@@ -1,8 +1,11 @@
 """The estimate against the peak that real DeepSpeed reaches on the simulated device."""
 
+from io import BytesIO
+
 import pytest
 
 from ds_xpu.report.config.job import Job
+from ds_xpu.report.explain import explain
 from tests.report import peaks
 from tests.report.peaks import as_in_a_probe  # noqa: F401
 
@@ -86,5 +89,6 @@ def test_the_estimate_is_near_the_measured_peak(ranks, tmp_path, monkeypatch):
         name: estimated(each, ranks, monkeypatch) / max(rank["peak"] for rank in run.scenario(name))
         for name, each in cases.items()
     }
+    assert explain(BytesIO(run.output.encode())).tables[0].rows == []  # a healthy job's log
     print({name: round(ratio, 3) for name, ratio in ratios.items()})
     assert {name: ratio for name, ratio in ratios.items() if not 0.95 <= ratio <= 1.15} == {}

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from ds_xpu.report.explain.blocks import Block, decoded, is_remark
 
 _FRAME = re.compile(rb'File "([^"\r\n]{1,400})", line (\d+)')
-_MARKS = (b"Error", b"Exception", b"what():", b"error: ", b"ERROR: ", b'File "')
+_MARKS = (b"Error", b"Exception", b"what():", b"error: ", b"ERROR: ", b'File "', b"ds_xpu.")
 # Ranks, hosts, times and log levels come first. Source code, in a traceback, does not end so.
 _PREFIX = rb"(?:^[\W\d]*|[]):|>] *|\d +|^E +)"
-_EXCEPTION = re.compile(
-    _PREFIX
-    + rb"(?P<text>(?:(?:\w+\.)*(?:[A-Z_]\w*Error|\w*Exception)(?:: .*|:?\s*$)|what\(\): .*))"
-)
+_NAME = rb"(?:(?:\w+\.)*(?:[A-Z_]\w*Error|\w*Exception)|ds_xpu(?:\.\w+)*\.[A-Z]\w+)"
+_EXCEPTION = re.compile(_PREFIX + rb"(?P<text>(?:%s(?:: .*|:?\s*$)|what\(\): .*))" % _NAME)
 _COMPLAINT = re.compile(_PREFIX + rb"(?P<text>(?:[Ff]atal )?(?:[Ee]rror|ERROR): .*[a-z]{2}.*)")
 _ANY_EXCEPTION = re.compile(rb"(?:\w+\.)*[A-Z]\w*[a-z]\w*(?:: .*|\s*)")
 _METRIC = re.compile(rb"\w+: [-+\d.e%]+(?:\W.*)?")
@@ -27,13 +25,14 @@ class Error:
     text: bytes
     frame: str  # the traceback's innermost, as FILE:LINE, or empty
     is_exception: bool
+    traceback: range  # its lines
 
 
 def find_errors(block: Block) -> Iterator[Error]:
     """In the log's order. Only the few lines that may matter are looked at."""
     present = (re.escape(mark) for mark in _MARKS if mark in block.text)
     marks = (match.start() for mark in present for match in re.finditer(mark, block.text))
-    frame, frame_line, done = "", 0, 0
+    frame, frame_line, top, done = "", 0, 0, 0
     line, counted = block.first_line, 0
     for position in sorted(marks):
         if position < done:
@@ -42,10 +41,12 @@ def find_errors(block: Block) -> Iterator[Error]:
         line, counted = line + block.text.count(b"\n", counted, position), position
         done = position + len(after)
         if located := _FRAME.match(after):
+            top = top if frame else line
             frame, frame_line = f"{decoded(located[1])}:{int(located[2])}", line
             if below := _exception_below(block, done, before):
                 text, done = below
-                yield Error(line + block.text.count(b"\n", position, done), text, frame, True)
+                end = line + block.text.count(b"\n", position, done)
+                yield Error(end, text, frame, True, range(top, end))
                 frame = ""
             continue
         own_frame = frame if line - frame_line <= _LINES_BELOW_A_FRAME else ""
@@ -54,7 +55,13 @@ def find_errors(block: Block) -> Iterator[Error]:
         match = exception or _COMPLAINT.search(whole)
         if not match or is_remark(before) or (not own_frame and _METRIC.fullmatch(match["text"])):
             continue
-        yield Error(line, match["text"], own_frame, bool(exception))
+        yield Error(
+            line,
+            match["text"],
+            own_frame,
+            bool(exception),
+            range(top, line) if own_frame else range(0),
+        )
         frame = ""
 
 

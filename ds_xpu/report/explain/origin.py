@@ -2,13 +2,15 @@
 
 import ast
 import heapq
+import os
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-PACKAGES = ("ds_xpu", "deepspeed")
-_IN_A_PACKAGE = re.compile(rf".*/({'|'.join(PACKAGES)})/(.+)\.py:\d+")
+# In a checkout, op_builder lies beside ds_xpu.
+_PACKAGES = {"ds_xpu": ("ds_xpu", "ds_xpu.op_builder"), "deepspeed": ("deepspeed",)}
+_INSTALLED = re.compile(rf".*-packages/(({'|'.join(_PACKAGES)})/.+)")
 _WORDS_IN_A_RUN = 3
 _FILES_PARSED = 6
 # Fewer, and it may be anyone's: "module X has no attribute Y".
@@ -16,21 +18,25 @@ _FEWEST_FIXED_WORDS = 5
 
 
 def origin(message: str, frame: str) -> tuple[str, str] | None:
-    """The package that raised the error, and its FILE:LINE."""
-    if inside := _IN_A_PACKAGE.fullmatch(frame):
-        folder = _folder(inside[1])
-        # Not a user's own script, in a folder that happens to have the package's name.
-        if "-packages/" in frame or (folder and (folder / f"{inside[2]}.py").exists()):
-            return inside[1], frame[inside.start(1) :]
-    for package in () if frame else PACKAGES:
-        if (folder := _folder(package)) and (place := _raised_in(folder, message)):
-            return package, place
+    """The package that raised the error, and its FILE:LINE if that is known."""
+    if installed := _INSTALLED.fullmatch(frame):
+        return installed[2], installed[1]
+    for package, modules in _PACKAGES.items():
+        for folder in filter(None, map(_folder, modules)):
+            # A checkout, unless it is a user's script in a folder of the same name.
+            _, inside, place = frame.rpartition(f"/{folder.name}/")
+            if inside and os.path.isfile(folder / place.rpartition(":")[0]):
+                return package, f"{folder.name}/{place}"
+            if not frame and (place := _raised_in(folder, message)):
+                return package, place
+        if message.startswith(f"{package}."):
+            return package, frame
     return None
 
 
-def _folder(package: str) -> Path | None:
-    """Found without importing it, which would take seconds."""
-    spec = find_spec(package)
+def _folder(module: str) -> Path | None:
+    """Found without importing DeepSpeed, which would take seconds."""
+    spec = find_spec(module)
     return Path(spec.origin).parent if spec and spec.origin else None
 
 

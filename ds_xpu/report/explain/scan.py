@@ -1,7 +1,7 @@
 """One pass over a log, for its signatures, its clues and its last errors."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ds_xpu.report.explain.blocks import Block, is_remark
 from ds_xpu.report.explain.catalog import Signature, clues, signatures
@@ -85,7 +85,9 @@ def _add_errors(errors: dict[frozenset[bytes], Error], block: Block) -> None:
     for error in find_errors(block):
         kind = Block(error.text).words
         earlier = errors.pop(kind, None)
-        # Where blocks overlap, the second may lack the start of the traceback.
-        errors[kind] = earlier if earlier and earlier.frame and not error.frame else error
+        if earlier and earlier.frame:
+            # Signatures are sighted in the first traceback, and a later one may have lost its top.
+            error = replace(earlier, line=error.line, frame=error.frame or earlier.frame)
+        errors[kind] = error
         if len(errors) > _ERRORS_KEPT:
             del errors[next(iter(errors))]

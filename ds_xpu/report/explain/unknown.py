@@ -35,7 +35,7 @@ _READ_ON = "Read the lines around it, in the output of the rank that stopped fir
 
 
 def unexplained_error(found: Scan) -> Sighting | None:
-    errors = [error for error in found.errors.values() if not _is_known(error)]
+    errors = [error for error in found.errors.values() if not _is_known(error, found)]
     exceptions = [error for error in errors if error.is_exception]
     # Programs also print "error:" and carry on, so such a line counts only if the job then died.
     died = {each.id for each in signatures() if each.aftermath} & found.sightings.keys()
@@ -45,11 +45,12 @@ def unexplained_error(found: Scan) -> Sighting | None:
     message = decoded(error.text)
     text = redact_foreign(message)[:_LONGEST_QUOTE]
 
-    if raised := origin(message, error.frame):
-        check_id, who, advice = _ANSWERS[raised[0]]
-        summary = f"{who}, at {raised[1]}: {text}"
+    package, place = origin(message, error.frame) or ("", error.frame)
+    where = f", at {redact_foreign(place)}" if place else ""
+    if package:
+        check_id, who, advice = _ANSWERS[package]
+        summary = f"{who}{where}: {text}"
     else:
-        where = f", at {redact_foreign(error.frame)}" if error.frame else ""
         check_id, summary = "log.last-error", f"The last error is not a known one{where}: {text}"
         advice = _TRY_THE_CPU if error.is_exception else _READ_ON
     # The job lived on if it finished, or if it died only long afterwards.
@@ -59,7 +60,10 @@ def unexplained_error(found: Scan) -> Sighting | None:
     return Sighting(signature, status, error.line, text)
 
 
-def _is_known(error: Error) -> bool:
+def _is_known(error: Error, found: Scan) -> bool:
+    """Whether a signature fits its words, or a line of its traceback."""
+    named = (seen for seen in found.sightings.values() if not seen.signature.vague)
+    if any(seen.status == "fail" and seen.line in error.traceback for seen in named):
+        return True
     block = Block(error.text)
-    failures = (each for each in signatures() if each.status == "fail")
-    return any(sighting(signature, block) for signature in failures)
+    return any(sighting(each, block) for each in signatures() if each.status == "fail")
