@@ -9,6 +9,7 @@ from deepspeed.runtime.utils import is_model_parallel_parameter
 from deepspeed.runtime.zero.utils import get_norm_dtype
 from torch import Tensor
 
+from ds_xpu.patches.frame.patch import swapped
 from ds_xpu.patches.fused_step import norm
 from ds_xpu.patches.fused_step.update import Shard, update
 
@@ -24,6 +25,18 @@ class Zero3Step:
         zero._get_norm_groups = self._read
         zero._optimizer_step = self._update
         zero._reassign_or_swap_out_partitioned_parameters = self._finish
+        self._stock_step, zero.step = zero.step, self._step
+        self._drop_gathered_weights = zero._partition_all_parameters
+
+    def _step(self, closure: object = None) -> None:
+        """DeepSpeed starts by dropping the gathered weights, for milliseconds of host time.
+
+        That writes nothing, so here it is done later, while the device runs the update.
+        """
+        with swapped(self._zero, "_partition_all_parameters", _nothing):
+            self._stock_step(closure)
+        if self._zero.overflow:
+            self._drop_gathered_weights()
 
     def _read(self) -> list[Tensor]:
         zero = self._zero
@@ -67,7 +80,8 @@ class Zero3Step:
         zero = self._zero
         zero.averaged_gradients[index] = None
         zero._unflatten_partitioned_parameters(index)
-        if index == 0:
+        if index == len(zero.fp16_groups) - 1:
+            self._drop_gathered_weights()
             zero._global_grad_norm = norm.as_tensor(self._norm / zero.loss_scale, self._norm_dtype)
 
 
