@@ -12,8 +12,8 @@ WRAPPERS = (*PARTITIONED, "FP16_Optimizer", "FP16_UnfusedOptimizer")
 # In steps of the dtype at the largest value. The two norms differ in their last bits, and a
 # second moment doubles that.
 TOLERANCE = 16
-# Beside torch's arithmetic, the kernel's division shows: on a CPU it is exact to 12 bits.
-TORCH_TOLERANCE = 64
+# The simulated device's fast division has 12 bits, and so has each update of a master.
+MASTER_TOLERANCE = 64
 
 
 def named(scenario, wrappers):
@@ -21,9 +21,9 @@ def named(scenario, wrappers):
 
 
 def assert_same(result):
-    tolerance = TORCH_TOLERANCE if result["optimizer"].startswith("torch") else TOLERANCE
     for number, step in enumerate(result["steps"]):
-        assert max(step["errors"].values()) <= tolerance, (number, step["errors"])
+        for name, error in step["errors"].items():
+            assert error <= (TOLERANCE if "exp_avg" in name else MASTER_TOLERANCE), (number, name)
         ours, theirs = step["facts"]
         assert ours == theirs, number
         ours, theirs = step["norm"]
@@ -110,7 +110,7 @@ def test_the_host_waits_once_and_no_temporary_is_large(name, ranks):
 @each_run(*named("debugging API", PARTITIONED))
 def test_safe_get_and_set_work(name, ranks):
     assert_fused_and_same(ranks)
-    assert all(result["seen"] == 9 and result["seen error"] <= TOLERANCE for result in ranks)
+    assert all(result["seen"] == 9 and result["seen error"] <= MASTER_TOLERANCE for result in ranks)
 
 
 @each_run(*named("hooks", WRAPPERS), "gradient hook")

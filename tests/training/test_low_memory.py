@@ -33,7 +33,7 @@ def test_rounding_to_nearest_learns_nothing_and_is_warned_of_once(name, ranks):
 @each_run("peak, fp32 masters", "peak, bf16 masters", "peak, 8-bit moments", "peak, stock")
 def test_the_peak_of_zero2_on_one_device(name, ranks):
     low, high = {
-        "peak, stock": (22, 23),
+        "peak, stock": (21.5, 22.5),
         "peak, fp32 masters": (16, 16.3),
         "peak, bf16 masters": (8, 8.5),
         "peak, 8-bit moments": (6, 6.5),

@@ -231,7 +231,7 @@ def checkpoints(config, name, universal=False):
             "errors": errors(ours, theirs),
             **{key: [ours[key], theirs[key]] for key in ("norm", "facts")},
         }
-    return {"steps": list(found.values()), "optimizer": type(resumed.basic_optimizer).__module__}
+    return {"steps": list(found.values())}
 
 
 def log_lines():

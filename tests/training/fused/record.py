@@ -92,7 +92,6 @@ def compare(start, steps):
     fused.destroy()
     return {
         "steps": rows,
-        "optimizer": type(fused.basic_optimizer).__module__,
         "kernels": launch_counts() - before,
         "stock kernels": stock_kernels,
     }
