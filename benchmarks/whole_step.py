@@ -67,12 +67,53 @@ def _train_llama(device: torch.device, job: dict[str, Any], fused: bool) -> dict
             loss = phase("forward", lambda: engine(tokens, labels=tokens).loss)
             phase("backward", partial(engine.backward, loss))
             phase("engine.step()", engine.step)
-        profile = _profile_backward(engine, engine(tokens, labels=tokens).loss)
     _check_step(launches, fused)
     times = zip(*(samples[f"ms of {name}"] for name in _PHASES), strict=True)
     samples["ms of the whole step"] = list(map(sum, times))
     medians = {label: statistics.median(values[_WARM_UP:]) for label, values in samples.items()}
-    return medians | profile | {"last loss": loss.item()}
+    return medians | {"last loss": loss.item()}
+
+
+def _peak_figures(device: torch.device, name: str, job: dict[str, Any]) -> dict[str, float]:
+    """From building the model through two steps, on so few tokens that activations do not count."""
+    module = torch.get_device_module(device)
+    figures = {}
+    for step in ("fused", "stock"):
+        free_memory()
+        module.reset_peak_memory_stats()
+        held_by_others = module.memory_allocated()
+        parameters = _two_short_steps(device, job, step == "fused")
+        peak = (module.max_memory_allocated() - held_by_others) / parameters
+        figures[f"{name}, {step}: bytes per parameter at the job's peak, on 8 tokens"] = peak
+    return figures
+
+
+def _two_short_steps(device: torch.device, job: dict[str, Any], fused: bool) -> int:
+    model = llama(device)
+    parameters = sum(weight.numel() for weight in model.parameters())
+    tokens = torch.randint(LLAMA["vocab_size"], (1, 8), device=device)
+    with engine_for(model, job, fused) as engine:
+        for _ in range(2):
+            engine.backward(engine(tokens, labels=tokens).loss)
+            engine.step()
+    return parameters
+
+
+def _backward_figures(device: torch.device, stage: int) -> dict[str, float]:
+    def profile(fused: bool) -> dict[str, float]:
+        free_memory()
+        tokens = torch.randint(LLAMA["vocab_size"], (1, TOKENS), device=device)
+        with engine_for(llama(device), config(stage), fused) as engine:
+            for _ in range(_WARM_UP):
+                engine.backward(engine(tokens, labels=tokens).loss)
+                engine.step()
+            return _profile_backward(engine, engine(tokens, labels=tokens).loss)
+
+    return {
+        f"ZeRO-{stage}, {step}: {label}": value
+        for step in ("fused", "stock")
+        for label, value in profile(step == "fused").items()
+    }
 
 
 def _profile_backward(engine: Any, loss: torch.Tensor) -> dict[str, float]:
@@ -179,7 +220,18 @@ def figures(device: torch.device) -> Figures:
     as_in_trainer["optimizer"]["params"] |= {"torch_adam": True, "fused": True}
     jobs["ZeRO-2, bf16 masters"] = config(2, bf16_masters=True)
     jobs["ZeRO-2, bf16 masters, AdamW8bit"] = config(2, "AdamW8bit", bf16_masters=True)
-    return {
+    timings = {
         f"whole step, {name}": partial(_llama_figures, device, name, job)
         for name, job in jobs.items()
     }
+    peaks = {
+        f"whole step, peak of {name}": partial(_peak_figures, device, name, job)
+        for name, job in jobs.items()
+        if job["zero_optimization"]["stage"] == 2 and job is not as_in_trainer
+    }
+    profiles = {
+        f"whole step, backward of ZeRO-{stage}": partial(_backward_figures, device, stage)
+        for stage in (1, 2, 3)
+    }
+    # Profiles last, since a profiler that has once run may slow later launches.
+    return timings | peaks | profiles
