@@ -13,6 +13,9 @@ import torch
 from benchmarks import output
 from benchmarks.measure import measure
 
+# Imported late, as they import DeepSpeed.
+_FAMILIES_OF_CASES = ("optimizers", "partition", "quantizer", "fp_quantizer")
+_FAMILIES_OF_FIGURES = ("overheads", "jit", "example", "whole_step")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -55,20 +58,21 @@ def main() -> None:
     arguments = parse_arguments()
     device = torch.device(arguments.device)
     hardware = prepare(device, arguments.fresh_pages)
-    from benchmarks import example, jit, optimizers, overheads, quantizer, whole_step
+    cases = [import_module(f"benchmarks.{name}").cases for name in _FAMILIES_OF_CASES]
+    others = [import_module(f"benchmarks.{name}").figures for name in _FAMILIES_OF_FIGURES]
 
     log2_elements = arguments.log2_elements or (26 if device.type == "cpu" else 28)
     torch.manual_seed(0)
     results = [
         measure(make(name), device)
-        for family in (optimizers, quantizer)
-        for name, make in family.cases(device, 2**log2_elements)
+        for family in cases
+        for name, make in family(device, 2**log2_elements)
         if arguments.only.search(name)
     ]
     figures = {
         label: value
-        for family in (overheads, jit, example, whole_step)
-        for name, figure in family.figures(device).items()
+        for family in others
+        for name, figure in family(device).items()
         if arguments.only.search(name)
         for label, value in figure().items()
     }

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import torch
@@ -12,7 +14,7 @@ from torch.optim import Optimizer
 
 from benchmarks.case import DEEPSPEED_CUDA, OURS, Case, Timing
 from ds_xpu.op_builder import fused_adam, fused_lamb, fused_lion
-from ds_xpu.optim import AdamW
+from ds_xpu.optim import AdamW, AdamW8bit
 
 Maker = Callable[..., Optimizer]
 
@@ -66,7 +68,7 @@ def _case(
     makers: dict[str, Maker],
     sizes: Sequence[int],
     dtype: torch.dtype,
-    accesses: int,
+    bytes_per_element: int,
     device: torch.device,
     timing: Timing = "device",
 ) -> Case:
@@ -85,7 +87,12 @@ def _case(
         torch.testing.assert_close(sample(params), wanted, rtol=0, atol=tolerance)
 
     steps = {contender: optimizer.step for contender, optimizer in optimizers.items()}
-    return Case(name, accesses * sum(sizes) * dtype.itemsize, dict(steps), check, timing)
+    return Case(name, bytes_per_element * sum(sizes), dict(steps), check, timing)
+
+
+def _eight_bit_peers() -> dict[str, Maker]:
+    installed = filter(find_spec, ("bitsandbytes", "torchao"))
+    return {package: import_module(f"{package}.optim").AdamW8bit for package in installed}
 
 
 def cases(device: torch.device, elements: int) -> Iterator[tuple[str, Callable[[str], Case]]]:
@@ -97,14 +104,20 @@ def cases(device: torch.device, elements: int) -> Iterator[tuple[str, Callable[[
     cpu_adam = {"DeepSpeedCPUAdam": DeepSpeedCPUAdam} if device.type == "cpu" else {}
     fp32 = partial(_case, sizes=[elements], dtype=torch.float32, device=device)
     bf16 = partial(fp32, dtype=torch.bfloat16)
-    gpt2 = partial(fp32, makers=adam, sizes=GPT2_SIZES, accesses=7, timing="back to back")
+    gpt2 = partial(fp32, makers=adam, sizes=GPT2_SIZES, bytes_per_element=28, timing="back to back")
+    adamw = {OURS: AdamW, **adam_peers}
+    adamw8bit = {OURS: AdamW8bit, **(_eight_bit_peers() if device.type != "cpu" else {})}
 
-    yield "adam fp32", partial(fp32, makers={**adam, **cpu_adam}, accesses=7)
-    yield "adam bf16", partial(bf16, makers=adam, accesses=7)
-    yield "adam bf16 stochastic", partial(bf16, makers={OURS: AdamW, **adam_peers}, accesses=7)
+    yield "adam fp32", partial(fp32, makers={**adam, **cpu_adam}, bytes_per_element=28)
+    yield "adam bf16", partial(bf16, makers=adam, bytes_per_element=14)
+    yield "adam bf16 stochastic", partial(bf16, makers=adamw, bytes_per_element=14)
     yield "adam GPT-2", gpt2
     if device.type != "cpu":
         yield "adam GPT-2 from idle", partial(gpt2, timing="from idle")
-    yield "lion fp32", partial(fp32, makers={OURS: our_lion, **peer(FusedLion)}, accesses=5)
+        yield "adam GPT-2 from idle, AdamW", partial(gpt2, makers=adamw, timing="from idle")
+    yield "adam8bit fp32", partial(fp32, makers=adamw8bit, bytes_per_element=16)
+    yield "adam8bit bf16", partial(bf16, makers=adamw8bit, bytes_per_element=10)
+    lion, lamb = {OURS: our_lion, **peer(FusedLion)}, {OURS: our_lamb, **peer(FusedLamb)}
+    yield "lion fp32", partial(fp32, makers=lion, bytes_per_element=20)
     # The trust ratio needs the whole update first, so Lamb reads its state twice.
-    yield "lamb fp32", partial(fp32, makers={OURS: our_lamb, **peer(FusedLamb)}, accesses=10)
+    yield "lamb fp32", partial(fp32, makers=lamb, bytes_per_element=40)
