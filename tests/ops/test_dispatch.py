@@ -1,9 +1,12 @@
+import json
 import os
 import subprocess
 import sys
 
 import pytest
 
+from ds_xpu.runtime import spirv
+from ds_xpu.runtime.programs import PROGRAMS, build
 from tests.rigs.launch import environment, real_xpus
 from tests.rigs.ops import DEVICE
 from tests.rigs.tools import REPO
@@ -36,12 +39,20 @@ def test_with_no_compiler_it_trains_with_one_warning_or_else_refuses(tmp_path):
     assert "KernelError: DS_XPU_REQUIRE_KERNELS is set, but no-g++" in finished.stderr
 
 
-def test_the_op_tests_pass_on_the_other_layout():
+@pytest.mark.slow
+def test_the_op_tests_pass_on_the_other_layout(tmp_path):
     """This process has the CPU layout or a real GPU, so a child takes the one that is left."""
     if "DS_XPU_TEST_DEVICE" in os.environ:
         pytest.skip(f"this run is for {DEVICE} alone")
     device, kind = ("cpu", "host") if real_xpus() else ("xpu", "simulated")
-    command = [sys.executable, "-m", "pytest", "tests/ops", "-q", "--ignore", __file__]
+    record = tmp_path / "launched.json"
+    command = [sys.executable, "-m", "tests.ops.jobs.run_op_tests", record]
     variables = environment(kind) | {"DS_XPU_TEST_DEVICE": device}
     finished = subprocess.run(command, env=variables, cwd=REPO, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout[-6000:]
+
+    ran = json.loads(record.read_text())
+    assert ran["cpu_layout"] == (device == "cpu")
+    programs = [program for program in PROGRAMS if program.cpu_layout == ran["cpu_layout"]]
+    every_kernel = {name for program in programs for name in spirv.entry_points(build(program))}
+    assert set(ran["kernels"]) == every_kernel

@@ -1,4 +1,4 @@
-"""Both directions of the FP quantizer."""
+"""The FP quantizer, and round trips through it."""
 
 import pytest
 import torch
@@ -6,10 +6,9 @@ import torch
 from ds_xpu import ops
 from ds_xpu.runtime import kernels, queues
 from tests.rigs import minifloats
-from tests.rigs.minifloats import LARGEST, decode, from_rows, neighbours
-from tests.rigs.ops import DEVICE, FLOATS, Guarded, assert_rounded, launching, randn
+from tests.rigs.minifloats import decode, every_format, from_rows, neighbours, spread_out
+from tests.rigs.ops import DEVICE, FLOATS, Guarded, assert_rounded, launching
 
-every_format = pytest.mark.parametrize("format", LARGEST)
 # One element, partial bytes, partial packs, rows off a word, teams within and across sub-groups,
 # and more than a work-group holds.
 SIZES = [1, 3, 7, 8, 24, 40, 100, 512, 1000, 2048, 8192, 8203, 20000]
@@ -28,11 +27,6 @@ def gpu_layout_kernels():
 @pytest.fixture
 def gpu_layout(monkeypatch, gpu_layout_kernels):
     monkeypatch.setattr(kernels, "_outcomes", gpu_layout_kernels)
-
-
-def spread_out(*shape, dtype=torch.bfloat16):
-    """Magnitudes over many octaves, so that every format meets its subnormals."""
-    return (randn(*shape) * (4 * randn(*shape, seed=1)).clamp(max=5).exp2()).to(dtype)
 
 
 def assert_round_trip(x, format, offset=0):
@@ -100,16 +94,6 @@ def test_other_dtypes(running, dtype):
         assert_round_trip(spread_out(9, 264, dtype=dtype), "e5m2")
 
 
-@every_format
-def test_every_code_decodes_to_its_value(running, format):
-    values = minifloats.code_values(format)
-    assert values.max() == LARGEST[format]
-    rows = minifloats.to_rows(torch.arange(len(values))[None], torch.tensor([[0.25]]), format)
-    with running("fp_dequantize"):
-        back = ops.fp_dequantize(rows.to(DEVICE), format=format, group_size=len(values))
-    assert torch.equal(back.cpu().double()[0], values / 4)
-
-
 def test_ties_round_away_from_zero(running):
     x = torch.tensor([6, 0.25, -0.25, 1.25, 2.5, -2.5, 5, -5], dtype=torch.bfloat16, device=DEVICE)
     with running("fp_quantize"):
@@ -150,24 +134,6 @@ def test_extreme_groups_stay_to_themselves(running, format):
     assert back[3, 0] == x[3, 0]
     assert not back[[0, 4]].any()
     assert torch.equal(rows[5:], ops.fp_quantize(x[5:].to(DEVICE), **options))
-
-
-@pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
-def test_indexes_pick_slices(running, index_type):
-    rows = ops.fp_quantize(spread_out(5, 3, 64).to(DEVICE), group_size=64).view(5, 3, -1)
-    indexes = torch.tensor([4, 9, 0, 9, 4, 9, 2], dtype=index_type, device=DEVICE)[::2]
-    with running("fp_dequantize"):
-        picked = ops.fp_dequantize(rows, group_size=64, indexes=indexes)
-    assert torch.equal(picked, ops.fp_dequantize(rows, group_size=64)[[4, 0, 4, 2]])
-
-
-@pytest.mark.parametrize("index", [5, -1, 2**32])
-def test_an_index_out_of_range_is_refused_before_any_write(index):
-    rows, out = torch.zeros(5, 12, device=DEVICE).byte(), torch.ones(2, 8, device=DEVICE)
-    indexes = torch.tensor([0, index], device=DEVICE)
-    with pytest.raises(IndexError, match=f"index {index} is out of range for 5 slices"):
-        ops.fp_dequantize(rows, group_size=8, indexes=indexes, out=out)
-    assert out.all()
 
 
 def test_strided_and_empty_inputs():

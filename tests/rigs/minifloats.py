@@ -4,7 +4,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy
+import pytest
 import torch
+
+from tests.rigs.ops import randn
 
 LARGEST = {"e4m3": 480, "e5m2": 114688, "e3m2": 28, "e4m7": 510, "e2m1": 6}
 
@@ -59,3 +62,11 @@ def golden(format, group_size):
     arrays = numpy.load(Path(__file__).parents[1] / "data" / "deepspeed-0.20.3-cuda-fp.npz")
     keys = {name: f"{format}_g{group_size}/{name}" for name in ("x", "packed", "back")}
     return SimpleNamespace(**{name: torch.from_numpy(arrays[key]) for name, key in keys.items()})
+
+
+every_format = pytest.mark.parametrize("format", LARGEST)
+
+
+def spread_out(*shape, dtype=torch.bfloat16):
+    """Magnitudes over many octaves, so that every format meets its subnormals."""
+    return (randn(*shape) * (4 * randn(*shape, seed=1)).clamp(max=5).exp2()).to(dtype)
