@@ -12,12 +12,11 @@ struct AdamValues {
 template <int N>
 DS_XPU_INLINE AdamValues<N> adam_update(const AdamFactors& f, AdamValues<N> old, Floats<N> g) {
   const auto decaying = finite(old.param);
-  g += f.l2_decay * decaying;
-  const auto m = f.beta1 * old.exp_avg + f.one_minus_beta1 * g;
-  const auto v = f.beta2 * old.exp_avg_sq + f.one_minus_beta2 * g * g;
-  const auto change =
-      over_root(f.step_size * m, v, f.inverse_root_c2, f.eps) + f.lr_times_decay * decaying;
-  return {old.param - change, m, v};
+  g = multiply_add(f.l2_decay, decaying, g);
+  const auto m = multiply_add(f.beta1, old.exp_avg, f.one_minus_beta1 * g);
+  const auto v = multiply_add(f.beta2, old.exp_avg_sq, f.one_minus_beta2 * g * g);
+  const auto update = over_root(f.step_size * m, v, f.inverse_root_c2, f.eps);
+  return {old.param - multiply_add(f.lr_times_decay, decaying, update), m, v};
 }
 
 // `row` has the addresses of param, exp_avg and exp_avg_sq, and the seed.

@@ -25,7 +25,10 @@ static_assert(kBlockLanes <= kSubGroupSize);
 
 using Words = Bits<kMomentPack>;
 using Moments = Floats<kMomentPack>;
-using SignedWords = sycl::vec<int32_t, kMomentPack>;
+template <int N>
+using Signed = sycl::vec<int32_t, N>;
+template <int N>
+using MomentNoise = Noise<N, kElementsPerHash>;
 
 struct BlockScale {
   uint32_t first;     // the grid point of the second moments' code 1
@@ -39,17 +42,21 @@ struct BlockScale {
 };
 
 // Half the exponent field, left in its place. Adding 64 to that field gives the unit.
-DS_XPU_INLINE Words half_exponent(Words second_moments) {
+template <int N>
+DS_XPU_INLINE Bits<N> half_exponent(Bits<N> second_moments) {
   return second_moments >> 1u & 0x3f800000u;
 }
 
-DS_XPU_INLINE void decode(Words codes, BlockScale scale, Moments& m, Moments& v) {
-  const Words high = codes >> 8u;
-  const Words bits = sycl::select((high + (scale.first - 1)) << scale.shift, Words(0), high == 0u);
-  const auto steps = sycl::bit_cast<SignedWords>(codes << 24u) >> 24;
-  const Words step = half_exponent(bits) + ((scale.exponent + 64 - 127) << 23);
-  m = steps.convert<float>() * sycl::bit_cast<Moments>(step);
-  v = sycl::bit_cast<Moments>(bits);
+template <int N>
+DS_XPU_INLINE void decode(Bits<N> codes, BlockScale scale, Floats<N>& m, Floats<N>& v) {
+  const Bits<N> high = codes >> 8u;
+  Bits<N> bits = (high + (scale.first - 1)) << scale.shift;
+#pragma unroll
+  for (int i = 0; i < N; ++i) bits[i] = high[i] ? bits[i] : 0;
+  const Signed<N> steps = sycl::bit_cast<Signed<N>>(codes << 24u) >> 24;
+  const Bits<N> step = half_exponent(bits) + ((scale.exponent + 64 - 127) << 23);
+  m = steps.template convert<float>() * sycl::bit_cast<Floats<N>>(step);
+  v = sycl::bit_cast<Floats<N>>(bits);
 }
 
 template <bool kHighest, int N>
@@ -64,7 +71,8 @@ DS_XPU_INLINE uint32_t extreme_of(Bits<N> words) {
 // One item's packs of a block on their way into codes. All the block's lanes encode together.
 class BlockEncoder {
  public:
-  DS_XPU_INLINE void include(int pack, Moments m, Moments v, const Noise<kMomentPack>& noise) {
+  DS_XPU_INLINE void include(int pack, Moments m, Moments v,
+                             const MomentNoise<kMomentPack>& noise) {
     // A live first moment keeps its second above zero, even if the square has underflowed.
     const Words least = sycl::min(sycl::bit_cast<Words>(m) & 0x7fffffffu, kLeastLiveBits);
     v_[pack] = sycl::max(sycl::min(sycl::bit_cast<Words>(v), kMostBits), least);
@@ -78,7 +86,6 @@ class BlockEncoder {
   DS_XPU_INLINE BlockScale encode(Write write) {
     BlockScale scale = choose_grid();
     Words largest(0);
-#pragma unroll
     for (int pack = 0; pack < kPacksPerLane; ++pack) {
       v_[pack] = (v_[pack] + (v_noise_[pack] << 16u >> (32 - scale.shift))) >> scale.shift;
       const Words inverse_unit = ((254u - 64) << 23) - half_exponent(v_[pack] << scale.shift);
@@ -92,12 +99,12 @@ class BlockEncoder {
         sycl::max(int32_t(extreme_of<true>(largest) + kRoundUp) >> 23, int32_t(kLeastExponent));
 
     const Moments per_step(sycl::bit_cast<float>((254 - scale.exponent) << 23));
-#pragma unroll
     for (int pack = 0; pack < kPacksPerLane; ++pack) {
       // Floats near 768 have 14 bits after the point, with the signed code above them.
       const auto fixed = sycl::bit_cast<Words>(sycl::fma(m_[pack], per_step, Moments(768.0f)));
-      const Words low = (fixed + (m_noise_[pack] >> 2u)) >> 14u & 0xffu;
-      const auto high = sycl::max(sycl::bit_cast<SignedWords>(v_[pack] - (scale.first - 1)), 0);
+      const Words low = ((fixed << 2u) + m_noise_[pack]) >> 16u & 0xffu;
+      const Words above_first = v_[pack] - (scale.first - 1);
+      const auto high = sycl::max(sycl::bit_cast<Signed<kMomentPack>>(above_first), 0);
       [[clang::always_inline]] write(pack, sycl::bit_cast<Words>(high) << 8u | low);
     }
     return scale;
@@ -107,7 +114,6 @@ class BlockEncoder {
   DS_XPU_INLINE BlockScale choose_grid() const {
     // Taking 1 off makes a zero the largest word, which leaves it out of the minimum.
     Words lowest = v_[0] - 1u, highest = v_[0];
-#pragma unroll
     for (int pack = 1; pack < kPacksPerLane; ++pack) {
       lowest = sycl::min(lowest, v_[pack] - 1u);
       highest = sycl::max(highest, v_[pack]);
@@ -134,34 +140,44 @@ DS_XPU_INLINE void adam8bit_pass(const AdamFactors& f, const Row& row, Chunk chu
   uint32_t* scales = global<uint32_t>(row.moment_scale) + chunk.start / kBlockSize;
   const uint32_t key = noise_key(row.seed, f.step, chunk.start);
 
-  // access_at(position) says how to reach the weights there.
-  const auto update_block = [&](int start, auto access_at) {
-    constexpr bool kWhole = std::is_same_v<decltype(access_at(0)), Whole<N>>;
+  // Updates the weights at `at`, and returns their moments, which only a whole block can store.
+  const auto update = [&](auto access, int at, BlockScale old_scale) {
+    constexpr int kSize = decltype(access)::kSize;
+    const auto stored = access.read(codes + at);
+    AdamValues<kSize> old{widen(access.read(param + at))};
+    const auto gradient = outside.gradient(access, at);
+    decode(stored.template convert<uint32_t>(), old_scale, old.exp_avg, old.exp_avg_sq);
+    const auto updated = adam_update(f, old, gradient);
+    const MomentNoise<kSize> noise(key, uint32_t(chunk.start) + at);
+    const auto weights = Storage::round(updated.param, noise.first());
+    access.write(param + at, weights);
+    outside.publish(at, weights);
+    return updated;
+  };
+
+  // For a tail or a misaligned tensor. The moments of a last block's padding stay zero.
+  const auto update_singly = [&](int at, BlockScale old_scale) {
+    AdamValues<N> values{};
+#pragma unroll 1
+    for (int element = at; element < at + N; ++element) {
+      AdamValues<1> one{};
+      if (element < chunk.size) [[clang::always_inline]]
+        one = update(Whole<1>{}, element, old_scale);
+      shift_in<float>(values.exp_avg, one.exp_avg[0]);
+      shift_in<float>(values.exp_avg_sq, one.exp_avg_sq[0]);
+    }
+    return values;
+  };
+
+  const auto update_block = [&](int start, auto whole) {
     // An item past the last block only keeps its sub-group whole.
-    const bool in_use = kWhole || (start & -kBlockSize) < chunk.size;
+    const bool in_use = whole || (start & -kBlockSize) < chunk.size;
     const auto old_scale = BlockScale::unpack(in_use ? scales[unsigned(start) / kBlockSize] : 0);
     BlockEncoder encoder;
-#pragma unroll
-    for (int pack = 0; pack < kPacksPerLane; ++pack) {
+    for (int pack = 0; pack < kPacksPerLane; ++pack) [[clang::always_inline]] {
       const int at = start + pack * N;
-      const Noise<N> noise(key, uint32_t(chunk.start) + at);
-      AdamValues<N> values{};
-      if (kWhole || at < chunk.size) {
-        const auto access = access_at(at);
-        const auto stored = Whole<N>{}.read(codes + at);
-        values.param = widen(access.read(param + at));
-        const auto gradient = outside.gradient(access, at);
-        decode(stored.template convert<uint32_t>(), old_scale, values.exp_avg, values.exp_avg_sq);
-        values = adam_update(f, values, gradient);
-        const auto weights = Storage::round(values.param, noise.first());
-        access.write(param + at, weights);
-        outside.publish(at, weights);
-      }
-      if constexpr (!kWhole) {
-#pragma unroll
-        for (int i = 0; i < N; ++i)
-          if (at + i >= chunk.size) values.exp_avg[i] = values.exp_avg_sq[i] = 0;
-      }
+      const auto values = whole ? update(Whole<N>{}, at, old_scale) : update_singly(at, old_scale);
+      const MomentNoise<N> noise(key, uint32_t(chunk.start) + at);
       encoder.include(pack, values.exp_avg, values.exp_avg_sq, noise);
     }
     const BlockScale scale = encoder.encode([&](int pack, Words words) {
@@ -175,8 +191,8 @@ DS_XPU_INLINE void adam8bit_pass(const AdamFactors& f, const Row& row, Chunk chu
   int done = 0;
 #pragma unroll 1
   for (; aligned && done + round <= chunk.size; done += round) [[clang::always_inline]]
-    update_block(done + own, [](int) { return Whole<N>{}; });
+    update_block(done + own, std::true_type{});
 #pragma unroll 1
   for (; done < chunk.size; done += round) [[clang::always_inline]]
-    update_block(done + own, [&](int at) { return Partial<N>{sycl::min(chunk.size - at, N)}; });
+    update_block(done + own, std::false_type{});
 }

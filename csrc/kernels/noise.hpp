@@ -21,20 +21,24 @@ DS_XPU_INLINE uint32_t noise_key(uint64_t seed, uint32_t step, int64_t element) 
 }
 
 // Three uncorrelated draws of 16 bits for each element of the pack that starts at `element`.
-template <int N>
+// kSharing neighbours may share one hash and add a constant each. Every draw is still uniform.
+template <int N, int kSharing = 1>
 class Noise {
  public:
   DS_XPU_INLINE Noise(uint32_t key, uint32_t element) {
     // A pack starts at a multiple of N, so the exclusive or with i adds it.
 #pragma unroll
-    for (int i = 0; i < N; ++i) hash_[i] = element ^ key ^ i;
+    for (int i = 0; i < N; ++i) {
+      hash_[i] = element / kSharing ^ key ^ i / kSharing;
+      offset_[i] = (N < kSharing ? element + i : i) % kSharing * kGoldenRatio;
+    }
     hash_ = scramble(hash_);
   }
 
-  DS_XPU_INLINE Bits<N> first() const { return hash_ >> 16u; }
-  DS_XPU_INLINE Bits<N> second() const { return hash_ & 0xffffu; }
-  DS_XPU_INLINE Bits<N> third() const { return (hash_ * kGoldenRatio) >> 16u; }
+  DS_XPU_INLINE Bits<N> first() const { return (hash_ + offset_) >> 16u; }
+  DS_XPU_INLINE Bits<N> second() const { return (hash_ + offset_) & 0xffffu; }
+  DS_XPU_INLINE Bits<N> third() const { return (hash_ * kGoldenRatio + offset_) >> 16u; }
 
  private:
-  Bits<N> hash_;
+  Bits<N> hash_, offset_;
 };

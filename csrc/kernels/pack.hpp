@@ -90,6 +90,14 @@ struct Partial {
   DS_XPU_INLINE Partial<N / 2> halved() const { return {count / 2}; }
 };
 
+// Fills a pack from a loop that is not unrolled: an index known only at run time needs scratch.
+template <class T, int N>
+DS_XPU_INLINE void shift_in(sycl::vec<T, N>& values, T last) {
+#pragma unroll
+  for (int i = 1; i < N; ++i) values[i - 1] = values[i];
+  values[N - 1] = last;
+}
+
 template <class T, int N>
 DS_XPU_INLINE Floats<N> widen(sycl::vec<T, N> stored) {
   if constexpr (std::is_same_v<T, Bf16>)

@@ -38,12 +38,14 @@ class Surroundings {
   template <class T, int N>
   DS_XPU_INLINE void publish(int at, sycl::vec<T, N> weights) const {
     if (at >= copy_end_) return;
-    if (flat_.copy_type == kBf16Copy)
-      write_copy<Bf16>(at, widen(weights));
+    if constexpr (std::is_same_v<T, Bf16>)  // a bf16 master has bf16 weights
+      write_copy(at, weights);
+    else if (flat_.copy_type == kBf16Copy)
+      write_copy(at, narrow<Bf16>(weights));
     else if (flat_.copy_type == kFp16Copy)
-      write_copy<Fp16>(at, widen(weights));
+      write_copy(at, narrow<Fp16>(weights));
     else
-      write_copy<float>(at, widen(weights));
+      write_copy(at, weights);
   }
 
  private:
@@ -64,27 +66,27 @@ class Surroundings {
     while (at >= piece_end_) ++piece_, enter_piece();
   }
 
-  // Shifts each element in from the top, since an index known only at run time needs scratch.
   template <int N>
   DS_XPU_INLINE sycl::vec<Grad, N> read_across_pieces(int at) {
     sycl::vec<Grad, N> values(0);
 #pragma unroll 1
     for (int element = at; element < at + N; ++element) {
       seek(element);
-#pragma unroll
-      for (int i = 1; i < N; ++i) values[i - 1] = values[i];
-      values[N - 1] = origin_ ? global<Grad>(origin_)[element] : Grad(0);
+      shift_in<Grad>(values, origin_ ? global<Grad>(origin_)[element] : Grad(0));
     }
     return values;
   }
 
   template <class Copy, int N>
-  DS_XPU_INLINE void write_copy(int at, Floats<N> weights) const {
+  DS_XPU_INLINE void write_copy(int at, sycl::vec<Copy, N> values) const {
     Copy* to = global<Copy>(flat_.copy) + start_ + at;
-    if (at + N <= copy_end_ && starts_pack<N>(to))
-      Whole<N>{}.write(to, narrow<Copy>(weights));
-    else
-      Partial<N>{copy_end_ - at}.write(to, narrow<Copy>(weights));
+    if (at + N <= copy_end_ && starts_pack<N>(to)) return Whole<N>{}.write(to, values);
+    // Unrolled, this would hold more addresses than Arc has registers for.
+#pragma unroll 1
+    for (int i = 0; i < sycl::min(N, copy_end_ - at); ++i) {
+      to[i] = values[0];
+      shift_in<Copy>(values, 0);
+    }
   }
 
   const Flat flat_;

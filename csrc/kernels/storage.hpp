@@ -43,6 +43,16 @@ struct LoneGradient {
   DS_XPU_INLINE void publish(int /*at*/, Stored /*weights*/) const {}
 };
 
+// a * b + c. No compiler fuses the two across SYCL's vector operators, and a GPU would wait for
+// both.
+template <int N>
+DS_XPU_INLINE Floats<N> multiply_add(float a, Floats<N> b, Floats<N> c) {
+  if constexpr (kCpuLayout) return a * b + c;
+#pragma unroll
+  for (int i = 0; i < N; ++i) c[i] = sycl::fma(a, float(b[i]), float(c[i]));
+  return c;
+}
+
 // x / (sqrt(y) * scale + offset). Arc A-series emulates an exact root or quotient in about 80
 // instructions, so the GPU layout takes the hardware's own, which are right to about one bit.
 template <int N>
@@ -50,7 +60,7 @@ DS_XPU_INLINE Floats<N> over_root(Floats<N> x, Floats<N> y, float scale, float o
   if constexpr (kCpuLayout) return x / (sycl::sqrt(y) * scale + offset);
 #pragma unroll
   for (int i = 0; i < N; ++i)
-    x[i] *= sycl::native::recip(sycl::native::sqrt(float(y[i])) * scale + offset);
+    x[i] = sycl::native::divide(float(x[i]), sycl::native::sqrt(float(y[i])) * scale + offset);
   return x;
 }
 

@@ -13,8 +13,9 @@ from ds_xpu.ops import table
 from ds_xpu.ops.checks import FLOAT_NAMES, check_plain, check_tensor
 from ds_xpu.runtime import kernels
 
-# The gradients that each type of master takes.
+# The gradients and the weights that go with each type of master.
 _GRAD_TYPES = {torch.float32: list(FLOAT_NAMES), torch.bfloat16: [torch.bfloat16, torch.float32]}
+_WEIGHT_TYPES = {torch.float32: list(FLOAT_NAMES), torch.bfloat16: [torch.bfloat16]}
 _COPY_TYPES = {torch.float32: FP32_COPY, torch.float16: FP16_COPY, torch.bfloat16: BF16_COPY}
 _NEVER_ENDS = 2**63 - 1
 
@@ -38,7 +39,7 @@ class CheckedPartition:
             if moment.numel() != size:
                 raise ValueError(f"{name} has {moment.numel()} elements, but the master {size}")
         if self.weight is not None:
-            check_plain("weight", self.weight, FLOAT_NAMES, self.device)
+            check_plain("weight", self.weight, _WEIGHT_TYPES[self.master.dtype], self.device)
             if self.weight.numel() > size:
                 raise ValueError(f"weight has {self.weight.numel()} elements, the master {size}")
 

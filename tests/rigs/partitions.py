@@ -44,6 +44,8 @@ class Example:
         self.gradient = torch.cat([*values, torch.zeros(padding)]).float() * GRAD_SCALE
         self.size = len(self.gradient)
         self.master = randn(self.size, dtype=self.dtype)
+        if weight_type and self.dtype == BF16:
+            weight_type = BF16
         weight = weight_type and torch.zeros(self.size - padding, dtype=weight_type)
         weight = None if weight is None else self.guarded(weight, offsets[1])
         self.partition = Partition(self.guarded(self.master, offsets[0]), grads, GRAD_SCALE, weight)

@@ -18,12 +18,16 @@ def _scramble(x: Word) -> Word:
     return x ^ (x >> 16)
 
 
-def draws(seed: int, step: int, start: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def draws(
+    seed: int, step: int, start: int, like: Tensor, sharing: int = 1
+) -> tuple[Tensor, Tensor, Tensor]:
     """Three draws of 16 bits for each element of `like`, which are elements `start` onwards."""
     element = torch.arange(start, start + like.numel(), device=like.device)
     key = _scramble(_scramble(_scramble(seed) + (seed >> 32)) + step)
-    hashed = _scramble(element ^ _scramble(key + (element >> 32)))
-    return hashed >> 16, hashed & 0xFFFF, (hashed * GOLDEN_RATIO & _WORD) >> 16
+    hashed = _scramble(element // sharing % (2**32 // sharing) ^ _scramble(key + (element >> 32)))
+    offset = element % sharing * GOLDEN_RATIO
+    first_two, third = hashed + offset & _WORD, hashed * GOLDEN_RATIO + offset & _WORD
+    return first_two >> 16, first_two & 0xFFFF, third >> 16
 
 
 def round_to_bf16(values: Tensor, noise: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from ds_xpu.csrc.kernels.adam_update import AdamFactors
 from ds_xpu.csrc.kernels.block_moments import BLOCK_SIZE
 from ds_xpu.csrc.kernels.lamb import LambFactors
 from ds_xpu.csrc.kernels.lion_update import LionFactors
+from ds_xpu.csrc.kernels.noise import ELEMENTS_PER_HASH
 from ds_xpu.ops import block_moments
 from ds_xpu.ops.fallback import noise
 from ds_xpu.ops.rows import Lists
@@ -79,7 +80,7 @@ def adam8bit_chunk(
     blocks = slice(start // BLOCK_SIZE, (start + _CHUNK) // BLOCK_SIZE)
     moments = block_moments.decode(codes[blocks], scales[blocks], len(param))
     p, m, v = adam_update(a, param.float(), grad.float(), *moments)
-    p_draws, m_draws, v_draws = noise.draws(seed, a.step, start, p)
+    p_draws, m_draws, v_draws = noise.draws(seed, a.step, start, p, ELEMENTS_PER_HASH)
     param.copy_(noise.round_to_bf16(p, p_draws) if param.dtype == torch.bfloat16 else p)
     block_moments.encode(m, v, codes[blocks], scales[blocks], (m_draws, v_draws))
 
