@@ -15,7 +15,7 @@ from benchmarks.measure import measure
 
 # Imported late, as they import DeepSpeed.
 _FAMILIES_OF_CASES = ("optimizers", "partition", "quantizer", "fp_quantizer")
-_FAMILIES_OF_FIGURES = ("overheads", "jit", "example", "whole_step")
+_FAMILIES_OF_FIGURES = ("overheads", "jit", "example", "whole_step", "estimate")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
