@@ -1,7 +1,6 @@
 """Trains `deepspeed.linear`'s LoRA layer on quantized weights, to undo a change of low rank."""
 
 import copy
-from functools import partial
 
 import deepspeed
 import torch
@@ -10,7 +9,6 @@ from deepspeed.linear import LoRAConfig, OptimizedLinear, QuantizationConfig
 
 from ds_xpu.runtime.kernels import launch_counts
 from tests.rigs.ops import randn
-from tests.rigs.worker import run_scenarios
 
 WIDTH = 64
 BASE = randn(WIDTH, WIDTH, dtype=torch.bfloat16) / 8
@@ -36,8 +34,8 @@ def pretrained_layer(bits=8, **lora):
     return layer
 
 
-def train(**options):
-    before, layer = launch_counts(), pretrained_layer(**options)
+def train(bits, shards):
+    before, layer = launch_counts(), pretrained_layer(bits, base_weight_sharding=shards)
     trainable = [p for p in layer.parameters() if p.requires_grad]
     engine, *_ = deepspeed.initialize(model=layer, model_parameters=trainable, config=CONFIG)
     codes, losses = layer.weight.data.clone(), []
@@ -60,13 +58,3 @@ def move():
     layer = layer.xpu() if get_accelerator().device_name() == "xpu" else layer.to("cpu")
     error = (layer.weight.dequantized().cpu() - BASE).norm() / BASE.norm()
     return [str(layer.weight.dtype), error.item()]
-
-
-deepspeed.init_distributed()
-run_scenarios(
-    {
-        "8 bits": train,
-        "6 bits in shards": partial(train, bits=6, base_weight_sharding=2),
-        "move": move,
-    }
-)

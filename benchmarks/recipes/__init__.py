@@ -1,0 +1,1 @@
+"""The memory and the loss of each choice in docs/recipes.md."""

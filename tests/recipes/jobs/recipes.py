@@ -1,0 +1,82 @@
+"""Runs scripts of examples/recipes. The last argument is a JSON {name: [script, argument, ...]}."""
+
+import gc
+import io
+import json
+import os
+import shutil
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+from importlib import import_module
+
+import deepspeed
+import torch
+from accelerate.state import AcceleratorState
+from transformers import TrainerCallback, trainer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from ds_xpu.runtime.kernels import launch_counts
+from tests.recipes.jobs import linear
+from tests.rigs.tools import REPO
+from tests.rigs.worker import run_scenarios
+
+sys.path.insert(0, str(REPO / "examples" / "recipes"))
+seen = {}
+
+
+class Watch(TrainerCallback):
+    def on_init_end(self, args, *_, **__):
+        seen.update(steps_taken=0, device=args.device.type)
+        if args.device.type == "xpu":
+            seen["loading_peak"] = torch.xpu.max_memory_allocated()
+
+    def on_step_end(self, *_, **__):
+        seen["steps_taken"] += 1
+
+
+def forget_the_last_job():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    unset_hf_deepspeed_config()
+    os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+
+
+def summary(finished, launches_before):
+    history = finished.state.log_history
+    frozen = [p for p in finished.model.parameters() if not p.requires_grad]
+    result = seen | {
+        "losses": [entry["loss"] for entry in history if "loss" in entry],
+        "held_out": history[-1].get("eval_loss"),
+        "kernels": launch_counts() - launches_before,
+        "frozen_bytes": sum(getattr(p, "ds_tensor", p).nbytes for p in frozen),
+    }
+    finished.model_wrapped.destroy()
+    return result
+
+
+def run(script, *arguments):
+    """A training's summary, what another script printed, or the line that refuses the command."""
+    forget_the_last_job()
+    torch.distributed.barrier()
+    if script == "linear":
+        return linear.train(*arguments) if arguments else linear.move()
+    if torch.distributed.get_rank() and script not in ("full", "lora"):
+        return None
+    if script == "remove":
+        return shutil.rmtree(*arguments)
+    sys.argv, launches_before = [script, *arguments], launch_counts()
+    with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()) as errors:
+        try:
+            finished = import_module(script).main()
+        except SystemExit:
+            return errors.getvalue().splitlines()[-1]
+    return summary(finished, launches_before) if finished else printed.getvalue()
+
+
+if __name__ == "__main__":
+    plan = json.loads(sys.argv[-1])
+    trainer.DEFAULT_CALLBACKS.append(Watch)
+    deepspeed.init_distributed()
+    # DeepSpeed collects garbage often, and each pass would walk everything imported so far.
+    gc.freeze()
+    run_scenarios({name: partial(run, *words) for name, words in plan.items()})

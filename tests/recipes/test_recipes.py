@@ -1,0 +1,195 @@
+"""Each recipe teaches a tiny Llama one sentence, through save, resume, merge and generate."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.rigs.launch import launch
+
+pytestmark = pytest.mark.slow
+
+JOB = Path(__file__).parent / "jobs" / "recipes.py"
+ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "NO",
+    "FORK_PRELOAD": "trl.trainer.sft_trainer,transformers.models.llama.modeling_llama",
+}
+PROMPT, ANSWER = "small cards", "train large models"
+STEPS, SAVED_AT = 12, 9
+RECIPES = {
+    "full": ["full", "--data=data.txt", "--learning_rate=1e-2"],
+    "int8": ["lora", "--data=pairs.jsonl", "--learning_rate=1e-2"],
+    "nf4": ["lora", "--data=chats.jsonl", "--learning_rate=1e-2", "--base=NF4"],
+}
+SMALL = ["--model=base", f"--max_steps={STEPS}", "--max_length=32", "--logging_steps=1"]
+
+
+def save_base(folder, width=64, layers=1):
+    import tokenizers
+    import transformers
+
+    words = ["<end>", "user", "assistant", *f"{PROMPT} {ANSWER}".split()]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+    tokenizer.save_pretrained(folder / "no_template")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
+        "{% if add_generation_prompt %}assistant {% endif %}"
+    )
+    tokenizer.save_pretrained(folder / "base")
+    config = transformers.LlamaConfig(
+        vocab_size=len(words),
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=2,
+        initializer_range=0.1,
+        eos_token_id=0,
+    )
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(config).bfloat16()
+    model.save_pretrained(folder / "base")
+    return model.num_parameters()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recipes")
+    save_base(folder)
+    chat = [{"role": "user", "content": PROMPT}, {"role": "assistant", "content": ANSWER}]
+    samples = {
+        "data.txt": f"{PROMPT} {ANSWER}\n",
+        "pairs.jsonl": json.dumps({"prompt": PROMPT, "completion": f" {ANSWER}"}),
+        "chats.jsonl": json.dumps({"messages": chat}),
+    }
+    for name, sample in samples.items():
+        (folder / name).write_text(f"{sample}\n" * 60)
+    return folder
+
+
+def whole_life(name):
+    train = [*RECIPES[name], *SMALL, f"--output_dir={name}", f"--save_steps={SAVED_AT}"]
+    result = name if name == "full" else f"{name}-merged"
+    return {
+        f"{name} trains": train,
+        f"{name} is cut short": ["remove", f"{name}/checkpoint-{STEPS}"],
+        f"{name} resumes": [*train, "--resume"],
+        f"{name} merges": ["merge", name, f"{name}-merged"],
+        f"{name} generates": ["generate", result, PROMPT, *["--chat"] * (name == "nf4")],
+    }
+
+
+REFUSALS = {
+    "holds an earlier run": ["full", *SMALL, "--output_dir=full"],
+    "needs a checkpoint": ["full", *SMALL, "--output_dir=new", "--resume"],
+    "is a file": ["full", *SMALL, "--output_dir=data.txt"],
+    "must be from 0 to below 1": ["full", *SMALL, "--output_dir=new", "--held_out=5"],
+    "cannot read absent.txt": ["lora", *SMALL, "--output_dir=new", "--data=absent.txt"],
+    "has no chat template": [*RECIPES["nf4"], "--model=no_template", "--output_dir=new"],
+    "exists already": ["merge", "int8", "base"],
+    "has no adapter_config.json": ["merge", "full", "new"],
+}
+
+
+@pytest.fixture(scope="module")
+def run(folder):
+    plan = {step: words for name in RECIPES for step, words in whole_life(name).items()}
+    plan |= {"base generates": ["generate", "base", PROMPT, "--tokens=4"], **REFUSALS}
+    plan |= {"linear": ["linear", 6, 2], "move": ["linear"]}
+    return launch(JOB, json.dumps(plan), device="host", cwd=folder, env=ENVIRONMENT)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_it_learns_and_the_result_says_the_sentence(run, name):
+    first, second = run.scenario(f"{name} trains")
+    assert first["losses"] == second["losses"]
+    assert first["losses"][0] > 1.5
+    assert first["held_out"] < 0.2
+    assert run.scenario(f"{name} generates")[0].strip() == ANSWER
+
+
+def test_the_base_alone_does_not(run):
+    assert run.scenario("base generates")[0].strip() != ANSWER
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_resumed_run_is_the_unbroken_one(run, name):
+    whole, resumed = (run.scenario(f"{name} {step}")[0] for step in ("trains", "resumes"))
+    assert (whole["steps_taken"], resumed["steps_taken"]) == (STEPS, STEPS - SAVED_AT)
+    assert (resumed["losses"], resumed["held_out"]) == (whole["losses"], whole["held_out"])
+
+
+def test_the_ranks_masters_merge_into_the_saved_model(run, folder):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    run.scenario("full resumes")
+    merged = get_fp32_state_dict_from_zero_checkpoint(folder / f"full/checkpoint-{STEPS}")
+    saved = load_file(folder / "full/model.safetensors")
+    torch.testing.assert_close(merged, saved, check_dtype=False, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("name", "kernel"), [("full", "adam8bit"), ("int8", "dequantize_int8")])
+def test_it_runs_on_the_kernels(run, name, kernel):
+    assert any(kernel in launched for launched in run.scenario(f"{name} trains")[0]["kernels"])
+
+
+@pytest.mark.parametrize("name", ["int8", "nf4"])
+def test_a_rank_stores_little_more_than_half_a_byte_for_each_weight(run, folder, name):
+    weights = sum(map(torch.numel, load_file(folder / "base/model.safetensors").values()))
+    assert 0.5 <= run.scenario(f"{name} trains")[0]["frozen_bytes"] / weights < 0.6
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_mistake_is_named_and_writes_nothing(run, folder, message):
+    assert message in run.scenario(message)[0]
+    assert not (folder / "new").exists()
+
+
+@pytest.fixture(scope="module")
+def xpu_run(folder):
+    # Wide enough that the allocator's rounding and the norms count for little.
+    weights = save_base(folder / "wide", width=128, layers=8)
+    int8 = [*RECIPES["int8"], *SMALL, "--model=wide/base", "--max_steps=2", "--lora_r=1"]
+    plan = {
+        "int8": [*int8, "--output_dir=xpu-int8"],
+        "full": [*RECIPES["full"], *SMALL, "--output_dir=xpu-full"],
+        "generate": ["generate", "xpu-full", PROMPT],
+        "linear": ["linear", 8, 1],
+        "move": ["linear"],
+    }
+    run = launch(JOB, json.dumps(plan), device="xpu", ranks=1, cwd=folder, env=ENVIRONMENT)
+    run.weights = weights
+    return run
+
+
+def test_int8_never_holds_the_base_in_bf16_even_while_loading(xpu_run):
+    (result,) = xpu_run.scenario("int8")
+    assert 1 < result["loading_peak"] / xpu_run.weights < 1.3
+    assert result["losses"][-1] < result["losses"][0]
+
+
+def test_the_full_fine_tune_on_an_xpu(xpu_run):
+    assert xpu_run.scenario("full")[0]["device"] == "xpu"
+    assert xpu_run.scenario("generate")[0].strip() == ANSWER
+
+
+@pytest.mark.parametrize(("runs", "bits", "rows"), [("run", 6, 16), ("xpu_run", 8, 32)])
+def test_deepspeed_linear_learns_beside_the_loaded_base(request, runs, bits, rows):
+    for result in request.getfixturevalue(runs).scenario("linear"):
+        # A base that was lost or garbled would leave an error near 1, which rank 4 cannot undo.
+        assert result["losses"][0] > 0.3
+        assert result["losses"][-1] < 0.03
+        assert result["bytes"] == rows * (128 * bits // 8 + 4)
+        assert result["unchanged"]
+        assert f"fp_dequantize_fp{bits}_bf16" in result["kernels"]
+
+
+@pytest.mark.parametrize("runs", ["run", "xpu_run"])
+def test_deepspeed_linear_quantizes_a_copy_that_moves_to_the_device(request, runs):
+    for dtype, error in request.getfixturevalue(runs).scenario("move"):
+        assert dtype == "torch.uint8"
+        assert 0 < error < 0.04
