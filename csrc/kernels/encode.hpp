@@ -16,19 +16,19 @@ DS_XPU_INLINE Params params_for(Pair range, bool symmetric) {
   return {scale, symmetric ? 0.0f : high * 0.5f + low * 0.5f};
 }
 
-// Writes the group's Params, then calls write(the group's codes, a function from values to codes).
+// Calls write(the group's codes, a function from values to codes), and writes the group's Params.
 template <int kBits, class Write>
 DS_XPU_INLINE void encode(const Encoded& out, const Share& share, Pair range, Write write) {
   if (share.spare) return;
   const Params params = params_for<kBits>(range, out.groups.symmetric);
-  if (share.lane == 0) write_params(out.groups, out.params, share.group, params);
-
   uint8_t* codes = global<uint8_t>(out.codes) + (share.group * out.groups.size >> (kBits == 4));
   const float multiplier = 1.0f / params.scale;
   if (out.groups.symmetric) [[clang::always_inline]]
     write(codes, [&](Values x) { return to_codes<kBits, false>(x * multiplier); });
   else [[clang::always_inline]]
     write(codes, [&](Values x) { return to_codes<kBits, true>((x - params.offset) * multiplier); });
+  // Last, or Intel's compiler gives lane 0 a copy of the division above, which its thread runs too.
+  if (share.lane == 0) write_params(out.groups, out.params, share.group, params);
 }
 
 template <class T>

@@ -1,10 +1,7 @@
 // Group-wise quantization, which can also reorder the groups for ZeRO++'s two all-to-alls.
+#include "divisor.hpp"
 #include "encode.hpp"
 #include "quantize.declared.hpp"
-
-DS_XPU_INLINE uint32_t divide(uint32_t number, Divisor by) {
-  return uint64_t(number) * by.multiplier >> by.shift;
-}
 
 // The input runs [node][device][slice][group], and the output [slice][device][node][group].
 DS_XPU_INLINE uint32_t source_group(const Arguments& a, uint32_t group) {

@@ -1,4 +1,5 @@
 // Sums quantized pieces in fp32 and quantizes the sum.
+#include "divisor.hpp"
 #include "encode.hpp"
 #include "quantized_reduction.declared.hpp"
 
@@ -12,47 +13,83 @@ DS_XPU_INLINE Params params_of(const Arguments& a, int piece, int64_t in_group) 
   return read_params(a.out.groups, a.params, int64_t(piece) * a.in_groups_per_piece + in_group);
 }
 
-// An item's codes lie side by side, as single packs of codes are too small to keep memory busy.
+#ifndef DS_XPU_CPU_LAYOUT
+// A strip is the packs that one item sums at a time. They lie side by side, as single packs of
+// codes are too small to keep memory busy.
+constexpr int kStrip = kHeldPacks * kCodes;
+using Sums = Values[kHeldPacks];
+
 template <int kBits>
-struct HeldCodes {
+struct Strip {
+  static constexpr int kWords = kStrip * kBits / 32;
   CodeWords<kBits> packs[kHeldPacks];
+
+  DS_XPU_INLINE static Strip read(const uint8_t* codes) {
+    return sycl::bit_cast<Strip>(Whole<kWords>{}.read(reinterpret_cast<const uint32_t*>(codes)));
+  }
+  DS_XPU_INLINE Values values(int pack) const {
+    return Codec<kBits>::template unpack<true>(packs[pack]);
+  }
 };
 
-// Serves only input and output groups of one size, which is what ZeRO++ asks for.
+template <int kBits, class Code>
+DS_XPU_INLINE void write_strip(uint8_t* codes, uint32_t index, const Sums& sums, Code code) {
+  constexpr int kWords = Strip<kBits>::kWords;
+  Strip<kBits> strip;
+#pragma unroll
+  for (int pack = 0; pack < kHeldPacks; ++pack) strip.packs[pack] = code(sums[pack]);
+  Whole<kWords>{}.write(reinterpret_cast<uint32_t*>(codes) + uint64_t(index) * kWords,
+                        sycl::bit_cast<Bits<kWords>>(strip));
+}
+
+// Cheaper than a Range, but blind to a NaN among numbers.
+DS_XPU_INLINE Pair widened(Pair range, const Sums& sums) {
+#pragma unroll
+  for (int i = 0; i < kStrip; ++i) {
+    const float sum = sums[i / kCodes][i % kCodes];
+    range = {sycl::fmin(range.first, sum), sycl::fmax(range.second, sum)};
+  }
+  return range;
+}
+
+// One strip for each item, and input and output groups of one size: what ZeRO++ mostly asks for.
 template <int kBits>
 DS_XPU_INLINE void held(const Arguments& a) {
-  using Held = HeldCodes<kBits>;
-  using Stored = std::array<Bits<4>, sizeof(Held) / 16>;
   for_each_share(a.out.groups, [&](const Share& share) {
     // An item past the end of the group repeats the last one's work.
-    const int lanes = uint32_t(a.out.groups.size) / (kHeldPacks * kCodes);
-    const int lane = sycl::min(share.lane, lanes - 1);
+    const uint32_t strips = uint32_t(a.out.groups.size) / kStrip;
+    const uint32_t strip = sycl::min<uint32_t>(share.lane, strips - 1);
 
-    const Stored* codes = global<Stored>(a.codes) + int64_t(share.group) * lanes + lane;
+    constexpr int kBytes = sizeof(Strip<kBits>);
+    const uint8_t* codes =
+        global<uint8_t>(a.codes) + (uint64_t(share.group) * strips + strip) * kBytes;
     const int columns = a.out.groups.symmetric ? 1 : 2;
     const float* scale = global<float>(a.params) + int64_t(share.group) * columns;
-    const int64_t codes_stride = int64_t(a.out.groups.number) * lanes;
+    const int64_t codes_stride = uint64_t(a.out.groups.number) * strips * kBytes;
     const int64_t scale_stride = int64_t(a.out.groups.number) * columns;
 
-    Values sums[kHeldPacks] = {};
-    Stored next_codes = *codes;
-    float next_scale = *scale;
-#pragma unroll 1
-    for (int left = a.pieces; left > 0; --left) {
-      const auto piece = sycl::bit_cast<Held>(next_codes);
-      const Values piece_scale(next_scale);
-      const auto load_next = [&] {
-        if (left == 1) return;
-        next_codes = *(codes += codes_stride);
-        next_scale = *(scale += scale_stride);
-      };
-      // Arc's registers have room for two pieces of 4 bits, but only for one of 8.
-      if (kBits == 4) load_next();
+    Sums sums = {};
+    const auto add = [&](Strip<kBits> piece, float piece_scale) __attribute__((always_inline)) {
 #pragma unroll
       for (int pack = 0; pack < kHeldPacks; ++pack)
-        sums[pack] = sycl::fma(Codec<kBits>::template unpack<true>(piece.packs[pack]), piece_scale,
-                               sums[pack]);
-      if (kBits == 8) load_next();
+        sums[pack] = sycl::fma(piece.values(pack), Values(piece_scale), sums[pack]);
+    };
+    // Arc's registers have room for two pieces of 4 bits, but only for one of 8.
+    if constexpr (kBits == 4) {
+      auto piece = Strip<4>::read(codes);
+      float piece_scale = *scale;
+#pragma unroll 1
+      for (int left = a.pieces - 1; left > 0; --left) {
+        const auto next = Strip<4>::read(codes += codes_stride);
+        const float next_scale = *(scale += scale_stride);
+        add(piece, piece_scale);
+        piece = next, piece_scale = next_scale;
+      }
+      add(piece, piece_scale);
+    } else {
+#pragma unroll 1
+      for (int left = a.pieces; left > 0; --left, codes += codes_stride, scale += scale_stride)
+        add(Strip<8>::read(codes), *scale);
     }
     if (!a.out.groups.symmetric) {
       float offsets = 0;
@@ -63,14 +100,62 @@ DS_XPU_INLINE void held(const Arguments& a) {
       for (int pack = 0; pack < kHeldPacks; ++pack) sums[pack] += offsets;
     }
 
-    encode<kBits>(a.out, share, held_range(share, sums), [&](uint8_t* to, auto code) {
-      Held total;
-#pragma unroll
-      for (int pack = 0; pack < kHeldPacks; ++pack) total.packs[pack] = code(sums[pack]);
-      if (lane == share.lane) reinterpret_cast<Stored*>(to)[lane] = sycl::bit_cast<Stored>(total);
+    // Only a scale or an offset can make a NaN here, and then no sum is finite.
+    const Pair own = widened({sums[0][0], sums[0][0]}, sums);
+    encode<kBits>(a.out, share, team_range(own, share.team_size), [&](uint8_t* to, auto code) {
+      if (strip == share.lane) write_strip<kBits>(to, strip, sums, code);
     });
   });
 }
+
+// Any number of strips for each item. It still has its last one when the range is known, and sums
+// the others again.
+template <int kBits>
+DS_XPU_INLINE void striped(const Arguments& a) {
+  for_each_share(a.out.groups, [&](const Share& share) {
+    const uint32_t strips = uint64_t(a.out.groups.size) / kStrip, team_size = share.team_size;
+    constexpr int kBytes = sizeof(Strip<kBits>);
+    const uint64_t codes_stride = uint64_t(a.out.groups.number * strips) * kBytes;
+    Sums sums;
+    const auto sum_strip = [&](uint32_t strip) __attribute__((always_inline)) {
+      const uint32_t at = share.group * strips + strip;
+      const uint8_t* codes = global<uint8_t>(a.codes) + uint64_t(at) * kBytes;
+      uint32_t in_group = divide(at, a.strips_per_in_group);
+#pragma unroll
+      for (Values& sum : sums) sum = 0.0f;
+#pragma unroll 1
+      for (int left = a.pieces; left > 0; --left) {
+        const auto piece = Strip<kBits>::read(codes);
+        const Params params = read_params(a.out.groups, a.params, in_group);
+#pragma unroll
+        for (int pack = 0; pack < kHeldPacks; ++pack)
+          sums[pack] += params.decode(piece.values(pack));
+        codes += codes_stride, in_group += a.in_groups_per_piece;
+      }
+    };
+
+    Pair own{kInfinity, -kInfinity};
+    uint32_t strip = sycl::min<uint32_t>(share.lane, strips - 1);
+    for (;; strip += team_size) {
+      sum_strip(strip);
+      own = widened(own, sums);
+      // Two pieces that overflow in opposite directions leave a lone NaN.
+      float probe = 0;
+#pragma unroll
+      for (int i = 0; i < kStrip; ++i) probe = sycl::fma(sums[i / kCodes][i % kCodes], 0.0f, probe);
+      if (probe != 0) own.second = kInfinity;
+      if (strip + team_size >= strips) break;
+    }
+    encode<kBits>(a.out, share, team_range(own, team_size), [&](uint8_t* to, auto code) {
+      if (share.lane >= strips) return;
+      for (;; sum_strip(strip -= team_size)) {
+        write_strip<kBits>(to, strip, sums, code);
+        if (strip < team_size) break;
+      }
+    });
+  });
+}
+#endif
 
 // kRegrouped: output groups differ in size from the input's, so a pack may span several of those.
 template <int kBits, bool kRegrouped, class Access>
@@ -78,11 +163,11 @@ DS_XPU_INLINE Values read_sum(const Arguments& a, uint32_t out_group, Access acc
   Bits<kCodes> in_groups(out_group);
   if constexpr (kRegrouped) {
     const int64_t first = out_group * a.out.groups.size + at;
-    uint32_t group = first / a.in_group_size;
-    int64_t left = (group + 1) * a.in_group_size - first;
+    uint32_t group = divide(uint64_t(first), a.in_group_size);
+    int64_t left = (group + 1) * a.in_group_size.value - first;
 #pragma unroll
     for (int i = 0; i < kCodes; ++i, --left) {
-      if (left == 0 && at + i < a.out.groups.size) ++group, left = a.in_group_size;
+      if (left == 0 && at + i < a.out.groups.size) ++group, left = a.in_group_size.value;
       in_groups[i] = group;
     }
   }
@@ -118,4 +203,6 @@ DS_XPU_KERNEL(quantized_reduction_int4_regrouped, streamed<4, true>)
 #ifndef DS_XPU_CPU_LAYOUT
 DS_XPU_KERNEL(quantized_reduction_int8_held, held<8>)
 DS_XPU_KERNEL(quantized_reduction_int4_held, held<4>)
+DS_XPU_KERNEL(quantized_reduction_int8_striped, striped<8>)
+DS_XPU_KERNEL(quantized_reduction_int4_striped, striped<4>)
 #endif

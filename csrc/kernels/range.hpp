@@ -11,6 +11,15 @@
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// Infinite at both ends if any item's own range is NaN or infinite at either.
+DS_XPU_INLINE Pair team_range(Pair own, int team_size) {
+  const bool finite = sycl::fabs(own.first) < kInfinity && sycl::fabs(own.second) < kInfinity;
+  const Pair mine = finite ? own : Pair{-kInfinity, kInfinity};
+  return reduce_over_team(mine, team_size, [](Pair a, Pair b) {
+    return Pair{sycl::fmin(a.first, b.first), sycl::fmax(a.second, b.second)};
+  });
+}
+
 template <class T>
 class Range {
   using Unsigned = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
@@ -31,17 +40,12 @@ class Range {
     }
   }
 
-  // Infinite at both ends if any value of the team's is NaN or infinite.
   DS_XPU_INLINE Pair over_team(int team_size) const {
     const Unsigned least = extreme<false>(least_), most = extreme<true>(most_);
     const Signed most_signed = extreme<true>(most_signed_);
     const float low = value_of(Signed(most) < 0 ? most : least);
     const float high = value_of(most_signed >= 0 ? most_signed : least);
-    const bool finite = sycl::fabs(low) < kInfinity && sycl::fabs(high) < kInfinity;
-    const Pair mine = finite ? Pair{low, high} : Pair{-kInfinity, kInfinity};
-    return reduce_over_team(mine, team_size, [](Pair a, Pair b) {
-      return Pair{sycl::fmin(a.first, b.first), sycl::fmax(a.second, b.second)};
-    });
+    return team_range({low, high}, team_size);
   }
 
  private:

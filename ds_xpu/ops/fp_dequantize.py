@@ -10,11 +10,11 @@ from ds_xpu.csrc.kernels.groups import GPU_CODES_PER_PACK
 from ds_xpu.csrc.kernels.pack import PACK_BYTES
 from ds_xpu.ops.checks import FLOAT_NAMES, check_count, check_has_memory, check_tensor, readable
 from ds_xpu.ops.dispatch import run
+from ds_xpu.ops.divisor import divisor
 from ds_xpu.ops.fallback import fp_quantizer as fallback
 from ds_xpu.ops.groups import MAX_GROUPS, Groups, Teams
 from ds_xpu.ops.library import define
 from ds_xpu.ops.minifloat import SCALE_BYTES, Format, check_out, format_named
-from ds_xpu.ops.quantize import _divisor
 from ds_xpu.runtime import kernels
 
 _ITEMS = 128
@@ -115,7 +115,7 @@ def _launch(
     aligned = not (left_over or out.data_ptr() % PACK_BYTES or rows.data_ptr() % 4)
     in_reach = packs <= _MOST_PACKS and groups.size <= _LONGEST_ROW
     by_packs = aligned and in_reach and not geometry.cpu_layout
-    row_divisor = _divisor(packs_per_row if by_packs else 1)
+    row_divisor = divisor(packs_per_row if by_packs else 1)
     arguments = Arguments(
         groups=teams.groups,
         rows=rows,

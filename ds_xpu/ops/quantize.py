@@ -4,9 +4,10 @@ from torch import Tensor
 
 from ds_xpu.csrc.kernels.groups import GPU_CODES_PER_PACK, Encoded
 from ds_xpu.csrc.kernels.pack import PACK_BYTES
-from ds_xpu.csrc.kernels.quantize import Arguments, Divisor
+from ds_xpu.csrc.kernels.quantize import Arguments
 from ds_xpu.ops.checks import FLOAT_NAMES, check_count, check_tensor, readable
 from ds_xpu.ops.dispatch import run
+from ds_xpu.ops.divisor import divisor
 from ds_xpu.ops.fallback import quantizer as fallback
 from ds_xpu.ops.groups import Groups, Teams, codes_per_byte, scaled_last_dimension, split
 from ds_xpu.ops.library import define
@@ -107,15 +108,10 @@ def _launch(x: Tensor, groups: Groups, order: Order) -> tuple[Tensor, Tensor]:
     arguments = Arguments(
         out=Encoded(groups=teams.groups, codes=codes, params=params),
         input=x,
-        groups_per_slice=_divisor(groups.number // (nodes * devices_per_node * slices)),
-        nodes=_divisor(nodes),
-        devices_per_node=_divisor(devices_per_node),
+        groups_per_slice=divisor(groups.number // (nodes * devices_per_node * slices)),
+        nodes=divisor(nodes),
+        devices_per_node=divisor(devices_per_node),
         slices=slices,
     )
     teams.launch(kernel, arguments)
     return codes, params
-
-
-def _divisor(value: int) -> Divisor:
-    shift = 31 + (value - 1).bit_length()
-    return Divisor(value=value, multiplier=-(-(1 << shift) // value), shift=shift)

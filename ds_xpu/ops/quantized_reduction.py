@@ -10,6 +10,7 @@ from ds_xpu.csrc.kernels.pack import PACK_BYTES
 from ds_xpu.csrc.kernels.quantized_reduction import Arguments
 from ds_xpu.ops.checks import check_count, check_tensor, readable
 from ds_xpu.ops.dispatch import run
+from ds_xpu.ops.divisor import DIVIDEND_LIMIT, divisor, long_divisor
 from ds_xpu.ops.fallback import quantizer as fallback
 from ds_xpu.ops.groups import (
     HELD_ELEMENTS,
@@ -84,11 +85,7 @@ def _launch(
     codes: Tensor, params: Tensor, summands: Groups, sums: Groups, pieces: int
 ) -> tuple[Tensor, Tensor]:
     teams = Teams(codes.device, sums)
-    if summands.size != sums.size:
-        strategy = "regrouped"
-    else:
-        aligned = sums.size % HELD_ELEMENTS == 0 and codes.data_ptr() % PACK_BYTES == 0
-        strategy = "held" if teams.can_hold and aligned else "streamed"
+    strategy = _strategy(codes, summands, sums, teams)
     name = f"quantized_reduction_int{sums.bits}_{strategy}"
     kernel = kernels.load(codes.device, "quantized_reduction", name)
     sum_codes, sum_params = sums.new_outputs(codes)
@@ -96,9 +93,25 @@ def _launch(
         out=Encoded(groups=teams.groups, codes=sum_codes, params=sum_params),
         codes=codes,
         params=params,
-        in_group_size=summands.size,
+        in_group_size=long_divisor(summands.size),
+        strips_per_in_group=divisor(summands.size // HELD_ELEMENTS if strategy == "striped" else 1),
         pieces=pieces,
         in_groups_per_piece=summands.number // pieces,
     )
     teams.launch(kernel, arguments)
     return sum_codes, sum_params
+
+
+def _strategy(codes: Tensor, summands: Groups, sums: Groups, teams: Teams) -> str:
+    """The fastest kernel that serves. quantized_reduction.cpp says what a strip is."""
+    regrouped = summands.size != sums.size
+    in_strips = (
+        not kernels.geometry(codes.device).cpu_layout
+        and summands.size % HELD_ELEMENTS == sums.size % HELD_ELEMENTS == 0
+        and codes.data_ptr() % PACK_BYTES == 0
+    )
+    if in_strips and teams.can_hold and not regrouped:
+        return "held"
+    if in_strips and sums.number * sums.size // HELD_ELEMENTS < DIVIDEND_LIMIT:
+        return "striped"
+    return "regrouped" if regrouped else "streamed"

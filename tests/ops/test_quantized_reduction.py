@@ -67,6 +67,20 @@ def test_an_overflow_in_one_piece_reaches_the_sum(running):
     assert not finite[1].any()
 
 
+@pytest.mark.parametrize("size", [30, 64, 8224])
+@pytest.mark.parametrize("scales", [(float("nan"), 1.0), (float("inf"), 1.0), (3e38, 3e38)])
+def test_one_sum_that_is_not_finite_marks_its_group(running, size, scales):
+    """With the last scales, two terms overflow in opposite directions, unless they are fused."""
+    codes = torch.zeros(2, 2, size, dtype=torch.int8)
+    codes[:, 0, 17] = torch.tensor([100, -100])
+    params = torch.tensor([scales[0], 1, scales[1], 1])
+    with running("quantized_reduction"):
+        _, sum_params = ops.quantized_reduction(
+            codes.flatten().to(DEVICE), params.to(DEVICE), in_groups=4, out_groups=2, pieces=2
+        )
+    assert sum_params.isfinite().flatten().tolist() == [False, True]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -9,13 +9,20 @@ from ds_xpu.ops.quantized_reduction import quantized_reduction
 
 # They add up to a power of two, so the sum has the pieces' own codes.
 _PIECE_SCALES = (1, 2, 5, 8)
+_SHORT, _LONG = GROUP_SIZES["held"], GROUP_SIZES["streamed"]
+# The kernel, and the input's and output's group sizes that lead to it.
+_GROUP_SIZES = (
+    ("held", _SHORT, _SHORT),
+    ("striped", _LONG, _LONG),
+    ("striped", _SHORT, _LONG),
+    ("streamed", 16, 16),
+    ("regrouped", 16, _SHORT),
+)
 
 
 def cases() -> Iterator[Case]:
-    sizes = {strategy: (size, size) for strategy, size in GROUP_SIZES.items()}
-    sizes["regrouped"] = (GROUP_SIZES["held"], GROUP_SIZES["streamed"])
     for bits in (8, 4):
-        for strategy, (size, out_size) in sizes.items():
+        for strategy, size, out_size in _GROUP_SIZES:
             yield Case(
                 f"quantized_reduction int{bits} /{size} /{out_size}",
                 [f"quantized_reduction_int{bits}_{strategy}"],
