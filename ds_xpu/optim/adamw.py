@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from ds_xpu import settings
 from ds_xpu.ops.library import never_compiled, off_dispatcher
 from ds_xpu.ops.partition import Partition
 from ds_xpu.optim.batch import factors_for, step_counter, steps_taken
 from ds_xpu.optim.moments import TORCH_NAMES, LikeWeights, Moments, State
 from ds_xpu.optim.plan import Plan, first_seed
+from ds_xpu.patches.frame import registry
 
 _UNSUPPORTED_OPTIONS = ("amsgrad", "capturable", "differentiable")
 
@@ -25,6 +27,7 @@ class AdamW(torch.optim.Optimizer):
 
     _moments: Moments = LikeWeights()
     _plan: Plan | None = None
+    _patches: tuple[str, ...] = ("zero_optimizers",)  # which DeepSpeed needs to take this class
 
     def __init__(
         self,
@@ -54,6 +57,9 @@ class AdamW(torch.optim.Optimizer):
             "seed": seed,
         }
         super().__init__(params, defaults)
+        if not settings.flag("DS_XPU_DISABLE"):
+            for name in self._patches:
+                registry.request(name)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # torch refuses anything else

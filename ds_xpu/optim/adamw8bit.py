@@ -18,6 +18,7 @@ class AdamW8bit(AdamW):
     """`ds_xpu.optim.AdamW`, with the same arguments, on block-scaled 8-bit moments."""
 
     _moments = InBlocks()
+    _patches = (*AdamW._patches, "adamw8bit")
 
     def moments(self, param: Tensor) -> tuple[Tensor, Tensor]:
         """`exp_avg` and `exp_avg_sq` as new fp32 tensors in the parameter's shape."""

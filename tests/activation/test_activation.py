@@ -55,6 +55,20 @@ def test_the_accelerator_is_in_place_before_deepspeed_binds_its_ops(with_xpus, c
     assert outcome["warnings"] == []
 
 
+def test_zero_takes_our_adamw_on_any_accelerator_unless_we_are_disabled(with_xpus):
+    assert with_xpus["plain"]["zero_takes_adamw"] == [True, True]
+    assert with_xpus["another"]["zero_takes_adamw"] == [False, True]
+    assert with_xpus["disabled"]["zero_takes_adamw"] == [False, False]
+
+
+def test_when_disabled_nothing_but_the_hook_loads_and_no_variable_is_read():
+    script = "import sys, accelerate, deepspeed.launcher.runner; print(*sys.modules)"
+    variables = environment("stock") | {"DS_XPU_HOST_DEVICES": "two", "DS_XPU_FUSED_STEP": "maybe"}
+    loaded = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+    ours = {name for name in loaded.split() if name.startswith("ds_xpu")}
+    assert ours == {"ds_xpu", "ds_xpu.hook", "ds_xpu.settings"}
+
+
 def test_a_process_can_still_fork_after_importing_deepspeed(with_xpus):
     assert not with_xpus["plain"]["started_xpu"]
 

@@ -19,6 +19,17 @@ from ds_xpu.cluster import pci
 from tests.rigs.worker import report
 
 
+def zero_takes_adamw():
+    """Before the program has made one of ours, and after."""
+    from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
+
+    from ds_xpu.optim import AdamW
+
+    before = AdamW in ZERO_SUPPORTED_OPTIMIZERS
+    AdamW([torch.nn.Parameter(torch.ones(1))])
+    return [before, AdamW in ZERO_SUPPORTED_OPTIMIZERS]
+
+
 def outcome(variables):
     os.environ.update(variables)
     if "CUDA" in variables:
@@ -34,6 +45,7 @@ def outcome(variables):
         "accelerator": type(get_accelerator()).__name__,
         "adam_from": FusedAdamBuilder.__module__.partition(".")[0],
         "started_xpu": torch.xpu.is_initialized(),
+        "zero_takes_adamw": zero_takes_adamw(),
         "warnings": warnings.getvalue().splitlines(),
         "marks": {name: text for name, text in os.environ.items() if name.startswith("_DS_XPU")},
     }
