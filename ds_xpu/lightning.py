@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from ds_xpu.integrations.lightning.accelerator import XPUAccelerator
 from ds_xpu.integrations.lightning.packages import PACKAGES, registry, subclass
 from ds_xpu.integrations.lightning.strategies import for_xpu, has_xpu_subclass
+from ds_xpu.patches.frame.registry import request
 
 __all__ = ["for_xpu"]
 
@@ -13,6 +14,7 @@ __all__ = ["for_xpu"]
 def _register(package: str) -> None:
     accelerator = subclass(XPUAccelerator, import_module(f"{package}.accelerators").Accelerator)
     registry(package, "accelerator").register("xpu", accelerator, "Intel GPUs", override=True)
+    request(package)  # the patch of that name
 
     strategies = registry(package, "strategy")
     for name, entry in list(strategies.items()):

@@ -1,14 +1,12 @@
 """Lightning's accelerator interface on XPUs, or on host devices in their place."""
 
 import logging
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ds_xpu.integrations.devices import device_count, device_type
-from ds_xpu.integrations.lightning.connector import adopt_strategy
 from ds_xpu.integrations.lightning.packages import package_of
 
 
@@ -29,11 +27,7 @@ class XPUAccelerator:
 
     @staticmethod
     def parse_devices(devices: int | str | Sequence[int]) -> list[int]:
-        indices = _device_indices(devices, device_count())
-        # The one call that Lightning always makes before it settles on a strategy.
-        caller = sys._getframe(1).f_locals.get("self")
-        adopt_strategy(caller, XPUAccelerator.get_parallel_devices(indices))
-        return indices
+        return _device_indices(devices, device_count())
 
     @staticmethod
     def get_parallel_devices(devices: Sequence[int]) -> list[torch.device]:

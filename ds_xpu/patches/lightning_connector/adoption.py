@@ -9,16 +9,13 @@ that would still assume CUDA is refused here.
 from importlib import import_module
 from typing import Any
 
-import torch
-
 from ds_xpu.integrations.lightning.packages import package_of, registry
 from ds_xpu.integrations.lightning.strategies import XPUStrategy, for_xpu, has_xpu_subclass
 
 
-def adopt_strategy(connector: Any, devices: list[torch.device]) -> None:
-    strategy = getattr(connector, "_strategy_flag", None)
-    if strategy is None:  # someone else is parsing devices
-        return
+def adopt_strategy(connector: Any) -> None:
+    strategy = connector._strategy_flag
+    devices = connector.accelerator.get_parallel_devices(connector._devices_flag)
     package = package_of(type(connector))
     alone = len(devices) == 1 and connector._num_nodes_flag == 1
     if strategy == "single_device" or (strategy == "auto" and alone):
