@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 
@@ -47,6 +48,11 @@ def parse_selector(selector: str) -> list[Filter]:
                 "Write backend:devices with no spaces, such as level_zero:gpu or level_zero:0,1."
             )
         filters += [Filter(term[0] == "!", backend, device) for device in devices]
+    if any(first.discards and not second.discards for first, second in pairwise(filters)):
+        raise ValueError(
+            f"{SELECTOR}={selector!r} has a term that accepts after one that discards, which SYCL "
+            "cannot read. Put the terms with ! last, such as level_zero:gpu;!level_zero:0."
+        )
     return filters
 
 

@@ -20,7 +20,10 @@ def test_the_selector_picks_by_position(selector, devices):
     assert selected(selector, list("abc")) == list(devices)
 
 
-@pytest.mark.parametrize("selector", ["level_zero:gpu:2", "level_zero", "0,1", "level_zero: 1"])
+@pytest.mark.parametrize(
+    "selector",
+    ["level_zero:gpu:2", "level_zero", "0,1", "level_zero: 1", "!level_zero:0;level_zero:*"],
+)
 def test_text_that_sycl_cannot_read_is_refused(selector):
     with pytest.raises(ValueError, match="such as level_zero:gpu"):
         parse_selector(selector)
