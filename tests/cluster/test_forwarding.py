@@ -1,7 +1,16 @@
 import pytest
 
+from ds_xpu import settings
 from ds_xpu.cluster.forwarding import forwarded
 from ds_xpu.cluster.selector import SELECTOR
+from ds_xpu.patches.frame import registry
+
+
+def test_every_variable_of_ours_travels():
+    switches = {patch.switch for patch in registry.declared().values() if patch.switch}
+    names = [*settings.SWITCHES, *settings.VALUES, *switches]
+    assert "DS_XPU_FUSED_STEP" in names
+    assert forwarded(dict.fromkeys(names, "0"), []) == names
 
 
 def test_a_selector_travels_unless_it_numbers_the_head_nodes_devices():

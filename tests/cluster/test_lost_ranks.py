@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -80,6 +81,22 @@ def test_a_killed_rank_ends_even_a_deaf_one_under_pdsh(job, ssh):
     assert job.statuses() != [0]
     for host in ADDRESSES:
         assert f"{host}: ds_xpu: rank 1 on node2 is lost: it got signal 9" in job.logs()[0]
+
+
+def test_slurm_ends_the_job_and_names_the_rank(job, slurm):
+    srun = ["srun", "--nodes=2", "--unbuffered", sys.executable]
+    job.start(srun, SLURM_KILL_BAD_EXIT="1", **slurm)
+    job.ranks()[1].kill()
+    assert job.statuses() != [0]
+    assert "node2: task 1: Killed" in job.logs()[0]
+
+
+def test_mpiexec_ends_the_job_and_names_the_host(job, ssh):
+    mpiexec = ["mpiexec", "-hosts", "node1,node2", "-n", "2", sys.executable]
+    job.start(mpiexec, HYDRA_LAUNCHER_EXEC=str(ssh / "ssh"))
+    job.ranks()[1].kill()
+    assert job.statuses() != [0]
+    assert "RUNNING AT node2" in job.logs()[0]
 
 
 def test_a_stalled_job_goes_on_and_a_vanished_node_ends_it_under_torchrun(job, nodes):

@@ -25,6 +25,7 @@ SHARED = {
     "FI_PROVIDER": "tcp;ofi_rxm",
     "I_MPI_DEBUG": "5",
     "DS_XPU_HOST_DEVICES": "4",
+    "DS_XPU_FUSED_STEP": "on",
     "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE",
 }
 HEAD_ONLY = {"ZE_AFFINITY_MASK": "2,3", "CCL_LOCAL_RANK": "7", "CCL_LOCAL_SIZE": "8"}

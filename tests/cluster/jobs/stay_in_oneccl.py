@@ -9,9 +9,12 @@ import sys
 
 from ds_xpu.cluster import defaults
 from ds_xpu.cluster.collectives import transport_variables
+from ds_xpu.cluster.placement import rendezvous_variables
 from ds_xpu.cluster.rank import current_placement
 
-defaults.provide(transport_variables(current_placement(), defaults.given(), range(os.cpu_count())))
+placement = current_placement()
+transport = transport_variables(placement, defaults.given(), range(os.cpu_count()))
+defaults.provide(rendezvous_variables(placement, os.environ) | transport)
 if "DS_XPU_TEST_DEAF" in os.environ:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 program, meeting, keep_going = sys.argv[-3:]
