@@ -1,6 +1,8 @@
 """Each example in examples/frameworks, on a tiny random model in place of the download."""
 
 import re
+import runpy
+from collections import Counter
 
 import pytest
 
@@ -9,6 +11,8 @@ from tests.rigs.tools import REPO
 
 EXAMPLES = REPO / "examples" / "frameworks"
 OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +44,40 @@ def test_trainer_restarts_itself_on_both_devices(models):
     assert "rank 1 of 2 trained on xpu:1" in output
 
 
-def test_accelerate_restarts_itself_on_both_devices(models):
-    output = output_of("accelerate_bert.py", models / "bert", "--samples=32")
-    assert re.search(r"accuracy 0\.\d\d with 2 process", output)
+@pytest.fixture
+def headless(tmp_path):
+    """A classifier that knows the task but whose last layer is zero: at chance until it trains."""
+    import torch
+    import transformers
+
+    corpus = runpy.run_path(EXAMPLES / "corpus.py")
+    counts = Counter(re.findall(r"\w+|\S", " ".join(corpus["paragraphs"]()).lower()))
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict(counts.most_common(500))]
+    tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(words)})
+    batch = torch.utils.data.default_collate(corpus["word_order_samples"](tokenizer)[:256])
+
+    torch.manual_seed(0)
+    shape = {"dim": 32, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}
+    no_dropout = {"dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0}
+    config = transformers.DistilBertConfig(vocab_size=len(words), **shape, **no_dropout)
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        optimizer.step()
+    for parameter in model.classifier.parameters():
+        torch.nn.init.zeros_(parameter)
+    assert (model(**batch).logits.argmax(-1) == batch["labels"])[:128].float().mean() < 0.6
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_accelerate_restarts_itself_on_both_devices_and_learns(headless):
+    output = output_of("accelerate_bert.py", headless, "--samples=128")
+    (accuracy,) = re.findall(r"accuracy (\S+) with 2 process", output)
+    assert float(accuracy) >= 0.9
 
 
 def test_lightning_starts_its_own_ranks(models):
