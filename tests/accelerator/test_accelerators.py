@@ -84,6 +84,7 @@ def test_pinning_raises_no_warning():
     assert run("simulated").scenario("pinning")[0] == [False, True]
 
 
+@pytest.mark.slow
 def test_more_ranks_than_devices_are_refused_under_any_launcher():
     refused = launch(JOBS / "use_accelerator.py", ranks=2, devices=1, check=False)
     assert refused.returncode != 0
@@ -91,6 +92,7 @@ def test_more_ranks_than_devices_are_refused_under_any_launcher():
     assert "offers 1 host device(s)" in refused.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asked", [None, 2])
 def test_host_ranks_share_the_cores_unless_told_otherwise(asked):
     cpus = len(os.sched_getaffinity(0))

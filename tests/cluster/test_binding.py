@@ -56,6 +56,7 @@ def test_devices_are_traced_to_their_cards(tmp_path, environ, variables, sockets
     assert binding.cpus_near_xpus(pci.intel_gpus(tmp_path)) == [SOCKETS[n] for n in sockets]
 
 
+@pytest.mark.slow
 def test_each_rank_is_bound_next_to_its_own_card(tmp_path):
     allowed = sorted(os.sched_getaffinity(0))
     crossed = [allowed[-1], allowed[0]]
@@ -68,12 +69,14 @@ def test_each_rank_is_bound_next_to_its_own_card(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_rank_whose_card_cannot_be_found_says_so_and_stays_unbound(tmp_path):
     run = launch(JOB, tmp_path, device="simulated", ranks=1, env={"DS_XPU_BIND_CPUS": "1"})
     assert run.results[0]["cpus"] == sorted(os.sched_getaffinity(0))
     assert run.output.count("rank 0 stays unbound") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tasks_here", "tries"), [(2, True), (1, False)])
 def test_a_task_that_may_be_a_launcher_does_not_bind_itself(tmp_path, tasks_here, tries):
     script = tmp_path / "start_xpu.py"
@@ -88,6 +91,7 @@ def test_a_task_that_may_be_a_launcher_does_not_bind_itself(tmp_path, tasks_here
     assert ("stays unbound" in run.output) == tries
 
 
+@pytest.mark.slow
 def test_host_ranks_are_bound_to_shares_of_the_allowed_cpus():
     first, second = (rank["cpus"] for rank in launch(JOB, env={"DS_XPU_BIND_CPUS": "1"}).results)
     assert sorted(first + second) == sorted(os.sched_getaffinity(0))

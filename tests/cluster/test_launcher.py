@@ -6,6 +6,8 @@ import pytest
 
 from tests.rigs.launch import BIN, environment
 
+pytestmark = pytest.mark.slow
+
 PRINT_MASK = ["--no_python", "--no_local_rank", "sh", "-c", "echo worker got $ZE_AFFINITY_MASK"]
 
 

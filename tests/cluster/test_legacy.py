@@ -49,6 +49,7 @@ def test_a_match_needs_the_same_release_and_device(release, torch, matches):
     assert (legacy.mismatch(release, torch) is None) == matches
 
 
+@pytest.mark.slow
 def test_mismatched_packages_are_never_imported(tmp_path):
     ipex = require_path(TOOLS / "ipex-2.8", ".ci/install-cluster.sh")
     # Intel's bindings import IPEX, and DeepSpeed imports the bindings.
@@ -69,6 +70,7 @@ def test_mismatched_packages_are_never_imported(tmp_path):
     assert run.output.count("pip uninstall intel-extension-for-pytorch oneccl_bind_pt") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("asked", "backend"), [("", "xccl"), ("ccl", "ccl")])
 def test_matching_packages_load_but_take_over_only_when_asked(tmp_path, asked, backend):
     install(tmp_path, "intel_extension_for_pytorch", IPEX, version("torch"), "")

@@ -7,6 +7,8 @@ import pytest
 
 from tests.rigs.launch import BIN, LOOPBACK, free_port, launch
 
+pytestmark = pytest.mark.slow
+
 JOB = Path(__file__).parent / "jobs" / "hugging_face.py"
 SAMPLES = 16
 TRAINING = ["accelerate", "accelerate_zero2", "trainer", "trainer_zero2"]

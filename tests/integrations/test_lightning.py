@@ -6,6 +6,8 @@ import pytest
 
 from tests.rigs.launch import launch
 
+pytestmark = pytest.mark.slow
+
 JOBS = Path(__file__).parent / "jobs"
 SAMPLES = 16
 PACKAGES = ["lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"]

@@ -13,6 +13,7 @@ JOB = Path(__file__).parent / "jobs" / "restarted.py"
 SLURM_TASK = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
 
 
+@pytest.mark.slow
 def test_the_script_restarts_on_every_xpu_with_its_arguments(tmp_path):
     # torchrun's own parser would take --n for an abbreviation, and drop the bare --.
     arguments = ["0", "--n", "two words", "", "--", "$HOME; 'é'", "${local_rank}$$"]
@@ -20,6 +21,7 @@ def test_the_script_restarts_on_every_xpu_with_its_arguments(tmp_path):
     assert run.results == [{"arguments": arguments, "world_size": "3", "folder": str(tmp_path)}] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("7", 7), ("killed", 128 + signal.SIGKILL)])
 def test_a_failed_rank_gives_its_exit_status(ending, status):
     run = launch(JOB, ending, device="host", launcher="python", check=False)
