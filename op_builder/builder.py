@@ -108,7 +108,7 @@ def make_builder_class(class_name: str) -> type[Builder]:
     bases = {"ds_xpu": OwnBuilder, "deepspeed": HostBuilder, "unavailable": NotImplementedBuilder}
     special = {"flash_attn": FlashAttentionAdapter, "fp_quantizer": FloatFormatsBuilder}
     base = special.get(op.name, bases[op.provider])
-    return type(class_name, (base,), {"op": op, "NAME": op.name})
+    return type(class_name, (base,), {"op": op, "NAME": op.name, "__module__": __name__})
 
 
 def _finds_header(compiler: list[str], header: str) -> bool:
