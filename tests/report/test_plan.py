@@ -111,6 +111,14 @@ def test_each_remedy_works(llama):
     assert planned(llama, card, 32768, host_gib=4, lora_rank=rank)["best"]
 
 
+def test_the_remedies_include_those_that_need_the_plain_loss(tmp_path):
+    wide = {"hidden_size": 8192, "num_attention_heads": 64, "num_hidden_layers": 2}
+    model = peaks.save_model(tmp_path, "llama", **LLAMA_1B | wide)
+    failure = planned(model, device("b580"), host_gib=1)["warnings"]["plan.fit"]
+    host = float(failure["fix"].partition("have ")[2].split()[0])
+    assert not planned(model, device("b580"), host_gib=host)["best"]["liger"]
+
+
 def test_too_long_a_sequence_is_told_the_length_that_fits(llama):
     failure = planned(llama, device("b580"), seq_len=131072)["warnings"]["plan.fit"]
     length = int(failure["fix"].partition("--seq-len ")[2].partition(")")[0])

@@ -27,8 +27,8 @@ def origin(message: str, frame: str) -> tuple[str, str] | None:
             _, inside, place = frame.rpartition(f"/{folder.name}/")
             if inside and os.path.isfile(folder / place.rpartition(":")[0]):
                 return package, f"{folder.name}/{place}"
-            if not frame and (place := _raised_in(folder, message)):
-                return package, place
+            if not frame and (raised := _raised_in(folder, message)):
+                return package, raised
         if message.startswith(f"{package}."):
             return package, frame
     return None

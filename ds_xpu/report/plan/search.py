@@ -81,10 +81,9 @@ class Option:
 
 def options(request: Request, model: Model, only_frugal: bool = False) -> list[Option]:
     """Fastest first."""
-    checkpointing, liger = (
-        [False, True][: 1 + is_possible][-1 if only_frugal else 0 :]
-        for is_possible in (model.can_checkpoint, model.has_liger)
-    )
+    checkpointing = [model.can_checkpoint] if only_frugal else sorted({False, model.can_checkpoint})
+    # Not always the leaner: its gradient for a wide head can outweigh the logits that it saves.
+    liger = sorted({False, model.has_liger})
     choices = all_choices(request.gpus, request.job.lora_rank, checkpointing, liger)
     found = (Option(choice, request, model) for choice in choices)
     # Both are the fused step's. The stock one rounds bf16 masters to nearest, and hardly learns.

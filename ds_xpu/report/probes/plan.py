@@ -12,6 +12,7 @@ from ds_xpu.report.probes import Facts
 
 
 def run(job: dict[str, Any], micro_batch: int, accumulation: int) -> Iterator[Facts]:
+    gc.disable()  # it would sweep the imports and timelines again and again, and find no garbage
     wanted = Job.from_json(job)
     assert wanted.model and wanted.device
     try:
@@ -19,7 +20,6 @@ def run(job: dict[str, Any], micro_batch: int, accumulation: int) -> Iterator[Fa
         model = open_model(wanted.model)
         from ds_xpu.report.plan.answer import answer
 
-        gc.disable()  # it would sweep the timelines again and again, and they hold no garbage
         yield {"step": "tracing the model"}
         length = wanted.seq_len or model.usual_length
         yield answer(Request(wanted, wanted.device, length, micro_batch, accumulation), model)
