@@ -80,5 +80,5 @@ def cases(device: torch.device, elements: int) -> Iterator[tuple[str, Callable[[
     sizes = CPU_GROUP_SIZES if device.type == "cpu" else GPU_GROUP_SIZES
     makers = {"fp_quantize": _quantize, "fp_dequantize": _dequantize}
     for (op, make), (name, coding), size in product(makers.items(), FORMATS.items(), sizes):
-        options = {"coding": coding, "size": size, "elements": elements, "device": device}
-        yield f"{op} {name} /{size}", partial(make, **options)
+        maker = partial(make, coding=coding, size=size, elements=elements, device=device)
+        yield f"{op} {name} /{size}", maker

@@ -17,7 +17,7 @@ from ds_xpu.runtime.spirv import SYMBOL_PREFIX
 
 
 class PtxQueue:
-    gpu = None
+    gpu: str | None = None
 
     def __init__(self, device: torch.device) -> None:
         properties: Any = torch.cuda.get_device_properties(device)

@@ -234,4 +234,4 @@ def figures(device: torch.device) -> Figures:
         for stage in (1, 2, 3)
     }
     # Profiles last, since a profiler that has once run may slow later launches.
-    return timings | peaks | profiles
+    return {**timings, **peaks, **profiles}

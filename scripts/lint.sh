@@ -8,6 +8,7 @@ ruff check .
 ruff format --check .
 git ls-files -z '*.c' '*.h' '*.cpp' '*.hpp' | xargs -0 clang-format --dry-run --Werror
 mypy
-# Each of these folders has its own corpus.py.
+# Apart, since these folders reuse module names.
 mypy examples/*.py
 mypy examples/frameworks/*.py
+mypy examples/recipes/*.py

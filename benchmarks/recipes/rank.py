@@ -84,7 +84,7 @@ def main(name: str, base: str, output: str) -> None:
     _join_group(run.ranks)
     sys.path.insert(0, str(RECIPES))
     figures = _Watch.figures = {}
-    trainer.DEFAULT_CALLBACKS.append(_Watch)
+    trainer.DEFAULT_CALLBACKS.append(_Watch)  # type: ignore[arg-type]
     (folder / "config.json").write_text(json.dumps(run.choice.config()))
     arguments = [
         f"--model={base}",

@@ -50,9 +50,12 @@ class Lifeline:
 
     def tell(self, loss: str | None) -> None:
         """How the job ended here: None if well. Only the first call counts."""
-        self._loop.call_soon_threadsafe(
-            lambda: self._ending.done() or self._ending.set_result(loss)
-        )
+
+        def settle() -> None:
+            if not self._ending.done():
+                self._ending.set_result(loss)
+
+        self._loop.call_soon_threadsafe(settle)
 
     def wait(self, seconds: float) -> None:
         """Until the others have heard. One that starts late must still learn of a loss."""

@@ -41,8 +41,10 @@ def lamb_step(
     """
     tensors = (param, grad, exp_avg, exp_avg_sq, param_copy)
     _checked(*tensors)
-    numbers = (lr, betas, eps, int(step), weight_decay, ratio_bounds, grad_scale)
-    return _OP(*tensors, *numbers, bool(eps_inside_sqrt), bool(bias_correction))
+    switches = (bool(eps_inside_sqrt), bool(bias_correction))
+    return _OP(
+        *tensors, lr, betas, eps, int(step), weight_decay, ratio_bounds, grad_scale, *switches
+    )
 
 
 def _checked(

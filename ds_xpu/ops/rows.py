@@ -42,6 +42,7 @@ class Rows:
         self._bytes = self._by_column([tensor.nbytes for tensor in every])
         self._same_layout = layout_check(every)
         self._addresses: list[int] = []
+        self._planned_for: object = None
         self._locate(every)
 
     def describe(self, every: list[Tensor]) -> bool:
@@ -84,7 +85,7 @@ class Rows:
                 check_has_memory(f"{self.columns[column].name}s[{row}]", tensor)
         self._turns = in_turns(starts, self._bytes, [column.written for column in self.columns])
         self._addresses, self._starts = addresses, starts
-        self._planned_for: Hashable = None
+        self._planned_for = None
 
     def _by_column(self, values: list[int]) -> Any:
         return numpy.array(values, dtype=numpy.uint64).reshape(len(self.columns), -1)

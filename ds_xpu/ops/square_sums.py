@@ -34,7 +34,7 @@ def square_sums(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
             gapless = tensor if pairs_with(tensor, tensor) else tensor.contiguous()
             by_dtype[tensor.dtype].append(gapless)
     for alike in by_dtype.values():
-        total += run(_launch, lambda alike: fallback.square_sums(alike, SCALES), alike)
+        total += run(_launch, lambda tensors: fallback.square_sums(tensors, SCALES), alike)
     return total
 
 

@@ -41,7 +41,7 @@ class Layout:
             start = end + -end % alignment
             self.fields += [field._replace(offset=start + field.offset) for field in members]
             end, self.alignment = start + size, max(self.alignment, alignment)
-        self.size = end + -end % self.alignment
+        self.size: int = end + -end % self.alignment
 
         codes = "="
         for field in self.fields:

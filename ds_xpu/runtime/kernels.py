@@ -36,10 +36,10 @@ class Kernel(NamedTuple):
     arguments_type: type
 
     def launch(self, arguments: Any, work_groups: int, items: int) -> None:
+        pack = layout_of(self.arguments_type).pack
         if type(arguments) is not self.arguments_type:
             raise TypeError(f"{self.name} takes {self.arguments_type}, not {type(arguments)}")
-        packed = layout_of(self.arguments_type).pack(arguments)
-        self.queue.launch(self.handle, packed, work_groups, items)
+        self.queue.launch(self.handle, pack(arguments), work_groups, items)
         _tally.get()[self.name] += 1
 
 

@@ -4,6 +4,7 @@ python generate.py tuned "A class definition"
 """
 
 import argparse
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -21,7 +22,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     if options.chat:
         chat = [{"role": "user", "content": options.prompt}]
-        inputs = tokenizer.apply_chat_template(
+        inputs: Any = tokenizer.apply_chat_template(
             chat, add_generation_prompt=True, return_tensors="pt"
         )
     else:

@@ -64,7 +64,7 @@ def prepare(parser: argparse.ArgumentParser, config_name: str, learning_rate: fl
     except BadData as error:
         parser.error(str(error))
 
-    config_parser = HfArgumentParser(SFTConfig)
+    config_parser = HfArgumentParser(SFTConfig)  # type: ignore[arg-type]
     config_parser.set_defaults(
         output_dir=str(options.output_dir),
         resume_from_checkpoint=_last_checkpoint(parser, options),

@@ -18,6 +18,9 @@ class AdapterTrainer(SFTTrainer):
     """Saves the adapters alone. Trainer would gather the base too, and ZeRO-3 would then quantize
     it again, a little differently at every checkpoint."""
 
+    model: Any
+    processing_class: Any
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         adapters = {
             name: safe_get_full_fp32_param(parameter).cpu()

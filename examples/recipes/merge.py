@@ -6,6 +6,7 @@ python merge.py adapter merged
 import argparse
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
@@ -23,7 +24,7 @@ def main() -> None:
     if options.merged.exists():
         parser.error(f"{options.merged} exists already")
 
-    name = options.model or PeftConfig.from_pretrained(options.adapter).base_model_name_or_path
+    name: Any = options.model or PeftConfig.from_pretrained(options.adapter).base_model_name_or_path
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     model = PeftModel.from_pretrained(base, options.adapter, torch_device="cpu").merge_and_unload()
     options.merged.parent.mkdir(parents=True, exist_ok=True)

@@ -35,11 +35,6 @@ def _reduction(bits: int, group_size: int, out_group_size: int, spread: Spread) 
     pieces = len(_PIECE_SCALES)
     factors = torch.tensor(_PIECE_SCALES, dtype=torch.float32, device=scales.device)
     scales.view(pieces, -1).mul_(factors[:, None])
-    groups = {
-        "in_groups": len(scales),
-        "out_groups": len(scales) // pieces * group_size // out_group_size,
-    }
-    return Problem(
-        partial(quantized_reduction, codes, scales, **groups, pieces=pieces, bits=bits),
-        [codes, scales],
-    )
+    out_groups = len(scales) // pieces * group_size // out_group_size
+    reduce = partial(quantized_reduction, in_groups=len(scales), out_groups=out_groups)
+    return Problem(partial(reduce, codes, scales, pieces=pieces, bits=bits), [codes, scales])

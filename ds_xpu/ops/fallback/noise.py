@@ -1,6 +1,6 @@
 """Stochastic rounding with the noise of csrc/kernels/noise.hpp."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,11 +19,12 @@ def _scramble(x: Word) -> Word:
 
 
 def draws(
-    seed: int, step: int, start: int, like: Tensor, sharing: int = 1
+    seed: int, step: int | Tensor, start: int, like: Tensor, sharing: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Three draws of 16 bits for each element of `like`, which are elements `start` onwards."""
     element = torch.arange(start, start + like.numel(), device=like.device)
-    key = _scramble(_scramble(_scramble(seed) + (seed >> 32)) + step)
+    key: Any = _scramble(_scramble(seed) + (seed >> 32))
+    key = _scramble(key + step)
     hashed = _scramble(element // sharing % (2**32 // sharing) ^ _scramble(key + (element >> 32)))
     offset = element % sharing * GOLDEN_RATIO
     first_two, third = hashed + offset & _WORD, hashed * GOLDEN_RATIO + offset & _WORD

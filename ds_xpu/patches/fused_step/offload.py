@@ -28,7 +28,9 @@ def _note_sums(zero: Any, param: Tensor) -> None:
     key = zero.get_param_id(param)
     _, start, _, count = zero.grad_position[key]
     grad = zero.get_param_gradient_attribute(param)
-    owned = (param.grad if grad is None else grad).view(-1)[start : start + count]
+    grad = param.grad if grad is None else grad
+    assert grad is not None
+    owned = grad.view(-1)[start : start + count]
     zero.norm_for_param_grads[key] = square_sums([owned], owned.device)
 
 
