@@ -9,9 +9,11 @@ import pytest
 from ds_xpu.report.checks import compilers
 from ds_xpu.report.children import Outcome, Probe, run_probe
 from tests.report.computer import TORCH, check_of, complaints, rows_of
-from tests.rigs.level_zero import A770, MAX_1550, METEOR_LAKE
+from tests.rigs import gpu_driver
+from tests.rigs.level_zero import A770, B60, MAX_1550, METEOR_LAKE
 from tests.rigs.tools import TOOLS, require_path
 
+PANTHER_LAKE = replace(METEOR_LAKE, id=0xB080, kernel_driver="xe")
 NO_ENGINE = "a matmul on xpu:0 failed: RuntimeError: could not create an engine"
 
 
@@ -33,13 +35,33 @@ def test_mask_and_selector_each_answer_for_what_they_hide(computer):
     assert [row["index"] for row in rows_of(report, "devices")] == [None, 0, None, 1]
 
 
-def test_composite_mask_of_one_tile(computer):
-    computer.plug(MAX_1550, MAX_1550, MAX_1550)
-    computer.set(ZE_FLAT_DEVICE_HIERARCHY="COMPOSITE", ZE_AFFINITY_MASK="0.1,2")
-    report = computer.report()
+def report_on_intels_driver(computer, gpu, *cards):
+    computer.plug(*cards)
+    computer.use_runtime("2026.0")
+    with gpu_driver.driver(gpu, len(cards), cards[0].tiles) as variables:
+        computer.set(ZE_ENABLE_ALT_DRIVERS=None, **variables)
+        return computer.report()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("gpu", "card"),
+    [("Max", MAX_1550), ("Arc A", A770), ("Battlemage", B60), ("Panther Lake", PANTHER_LAKE)],
+)
+def test_intels_driver_passes(computer, gpu, card):
+    report = report_on_intels_driver(computer, gpu, card)
     assert complaints(report) == {}
-    sizes = [(row["tiles"], row["memory_gib"], row["index"]) for row in rows_of(report, "devices")]
-    assert sizes == [(1, 64, 0), (2, 128, None), (2, 128, 1)]
+    assert [row["fp64"] for row in rows_of(report, "devices")] == [card.fp64] * card.tiles
+
+
+@pytest.mark.slow
+def test_composite_mask_of_one_tile(computer):
+    computer.set(ZE_FLAT_DEVICE_HIERARCHY="COMPOSITE", ZE_AFFINITY_MASK="0.1,1")
+    report = report_on_intels_driver(computer, "Max", MAX_1550, MAX_1550, MAX_1550)
+    assert complaints(report) == {}
+    rows = rows_of(report, "devices")
+    assert [(row["tiles"], row["index"]) for row in rows] == [(1, 0), (2, 1), (2, None)]
+    assert rows[1]["memory_gib"] == rows[2]["memory_gib"] >= rows[0]["memory_gib"] > 0
 
 
 def test_integrated_gpu_is_listed_as_hidden(computer):

@@ -1,6 +1,8 @@
 """Drivers that list made-up GPUs, for Intel's real loaders and SYCL runtime to load.
 
-They run nothing, so they show what the stack finds, never that a GPU computes.
+They run nothing, so they show what the stack finds, never that a GPU computes. They do what
+Intel's own driver (`gpu_driver`) cannot without hardware: mix models, give PCI addresses and UUIDs
+that outlast a mask, answer OpenCL, crash and hang.
 """
 
 import re

@@ -1,13 +1,11 @@
 // A Level Zero driver that lists devices and runs nothing, for the real loader to load.
-// Hierarchy and ZE_AFFINITY_MASK are a driver's work, so here they follow the specification.
+// Each tile is a device, as in the FLAT hierarchy. Tests of the others use Intel's own driver.
 #include <level_zero/ze_ddi.h>
 #include <signal.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "gpus.h"
-
-enum { WHOLE_CARD = -1 };
 
 typedef struct {
   void* loader_area[8];  // newer loaders read the start of a handle
@@ -16,7 +14,7 @@ typedef struct {
 } Handle;
 
 static Card cards[MAX_CARDS];
-static Handle driver, whole_cards[MAX_CARDS], tiles[MAX_CARDS][MAX_TILES];
+static Handle driver, tiles[MAX_CARDS][MAX_TILES];
 static Handle* devices[MAX_CARDS * MAX_TILES];
 static uint32_t device_count;
 
@@ -24,32 +22,20 @@ static int variable_is(const char* name, const char* value) {
   return getenv(name) && !strcmp(getenv(name), value);
 }
 
-static int mask_has(unsigned index, int tile) {
+static int mask_has(unsigned index) {
   const char* mask = getenv("ZE_AFFINITY_MASK");
-  if (!mask || !*mask) return tile == WHOLE_CARD;
+  if (!mask || !*mask) return 1;
   char entries[256], wanted[32];
   snprintf(entries, sizeof entries, ",%s,", mask);
-  snprintf(wanted, sizeof wanted, tile == WHOLE_CARD ? ",%u," : ",%u.%d,", index, tile);
+  snprintf(wanted, sizeof wanted, ",%u,", index);
   return strstr(entries, wanted) != NULL;
 }
 
 static void add_card(unsigned number, unsigned* index) {
-  const Card* card = &cards[number];
-  whole_cards[number] = (Handle){.card = card, .tile = WHOLE_CARD};
-  for (int tile = 0; tile < MAX_TILES; tile++)
-    tiles[number][tile] = (Handle){.card = card, .tile = tile};
-
-  if (card->tiles > 1 && !variable_is("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE")) {
-    for (int tile = 0; tile < MAX_TILES; tile++)
-      if (mask_has((*index)++, WHOLE_CARD)) devices[device_count++] = &tiles[number][tile];
-    return;
+  for (int tile = 0; tile < cards[number].tiles; tile++) {
+    tiles[number][tile] = (Handle){.card = &cards[number], .tile = tile};
+    if (mask_has((*index)++)) devices[device_count++] = &tiles[number][tile];
   }
-  const int first = mask_has(*index, 0), second = mask_has(*index, 1);
-  if (mask_has(*index, WHOLE_CARD) || (first && second))
-    devices[device_count++] = &whole_cards[number];
-  else if (card->tiles > 1 && (first || second))
-    devices[device_count++] = &tiles[number][second];
-  ++*index;
 }
 
 static ze_result_t init(ze_init_flags_t flags) {
@@ -99,15 +85,10 @@ static ze_result_t get_devices(ze_driver_handle_t handle, uint32_t* count,
   return list(devices, device_count, count, output);
 }
 
-static unsigned tile_count(const Handle* device) {
-  return device->tile == WHOLE_CARD ? device->card->tiles : 1;
-}
-
 static ze_result_t get_sub_devices(ze_device_handle_t handle, uint32_t* count,
                                    ze_device_handle_t* output) {
-  const Handle* device = (Handle*)handle;
-  Handle* own = tiles[device->card - cards];
-  return list((Handle*[]){own, own + 1}, tile_count(device) > 1 ? MAX_TILES : 0, count, output);
+  *count = 0;
+  return ZE_RESULT_SUCCESS;
 }
 
 static ze_result_t get_properties(ze_device_handle_t handle, ze_device_properties_t* properties) {
@@ -136,7 +117,7 @@ static ze_result_t get_memories(ze_device_handle_t handle, uint32_t* count,
                                 ze_device_memory_properties_t* output) {
   const Handle* device = (Handle*)handle;
   *count = 1;
-  if (output) output->totalSize = ((uint64_t)device->card->gib << 30) * tile_count(device);
+  if (output) output->totalSize = (uint64_t)device->card->gib << 30;
   return ZE_RESULT_SUCCESS;
 }
 
