@@ -14,16 +14,19 @@ WRAPPERS = (*PARTITIONED, "FP16_Optimizer", "FP16_UnfusedOptimizer")
 TOLERANCE = 16
 # The simulated device's fast division has 12 bits, and so has each update of a master.
 MASTER_TOLERANCE = 64
+# Here the stock step rounds the clipped gradients to bf16, and ours does not. So moments may differ
+# by a step of bf16, and masters by that share of the learning rate.
+CLIPPED_IN_BF16 = {"model: Tied pipeline, ZeRO-0, bf16": (2**16, 2**16 * 0.02)}
 
 
 def named(scenario, wrappers):
     return [f"{scenario}, {wrapper}" for wrapper in wrappers]
 
 
-def assert_same(result):
+def assert_same(result, of_moments=TOLERANCE, of_others=MASTER_TOLERANCE):
     for number, step in enumerate(result["steps"]):
         for name, error in step["errors"].items():
-            assert error <= (TOLERANCE if "exp_avg" in name else MASTER_TOLERANCE), (number, name)
+            assert error <= (of_moments if "exp_avg" in name else of_others), (number, name)
         ours, theirs = step["facts"]
         assert ours == theirs, number
         ours, theirs = step["norm"]
@@ -35,9 +38,9 @@ def launches(kernels, prefix):
     return sum(count for kernel, count in kernels.items() if kernel.startswith(prefix))
 
 
-def assert_fused_and_same(ranks):
+def assert_fused_and_same(ranks, *tolerances):
     for result in ranks:
-        assert_same(result)
+        assert_same(result, *tolerances)
         assert launches(result["kernels"], "partition_") > 0
         assert launches(result["kernels"], ("adam", "lion")) == 0
         assert launches(result["stock kernels"], ("partition_", "square_sums")) == 0
@@ -68,7 +71,7 @@ def test_model_parallel_ranks_count_each_gradient_once(name, ranks):
 
 @each_run(*(f"model: {case.name}" for case in cases.MODELS))
 def test_the_matrix_agrees_with_the_stock_step(name, ranks):
-    assert_fused_and_same(ranks)
+    assert_fused_and_same(ranks, *CLIPPED_IN_BF16.get(name, ()))
     assert 0 < ranks[0]["steps"][0]["norm"][0] < math.inf
 
 

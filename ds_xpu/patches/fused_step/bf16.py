@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from deepspeed import comm as dist
 from deepspeed.runtime.utils import all_gather_dp_groups
 
@@ -11,6 +12,7 @@ from ds_xpu.patches.fused_step.replicated import read_replicated
 from ds_xpu.patches.fused_step.update import Shard, update
 
 
+@torch.no_grad()  # the flat weights require gradients, and gloo gathers into views of them
 def step(wrapper: Any, closure: object = None) -> None:
     if closure is not None:
         raise NotImplementedError("BF16_Optimizer takes no closure.")

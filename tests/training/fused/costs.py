@@ -65,7 +65,7 @@ def step_costs(config):
 
 def offload_copies(stage):
     found = {}
-    for fused in (True, False):
+    for fused in (False, True):
         config = toy.config(stage, "bf16", zero={"offload_optimizer": {"device": "cpu"}})
         engine = _start(config, fused)
         with Watch() as watch:
