@@ -9,13 +9,13 @@ struct AdamValues {
   Floats<N> param, exp_avg, exp_avg_sq;
 };
 
-template <int N>
+template <bool kExact, int N>
 DS_XPU_INLINE AdamValues<N> adam_update(const AdamFactors& f, AdamValues<N> old, Floats<N> g) {
   const auto decaying = finite(old.param);
   g = multiply_add(f.l2_decay, decaying, g);
   const auto m = multiply_add(f.beta1, old.exp_avg, f.one_minus_beta1 * g);
   const auto v = multiply_add(f.beta2, old.exp_avg_sq, f.one_minus_beta2 * g * g);
-  const auto update = over_root(f.step_size * m, v, f.inverse_root_c2, f.eps);
+  const auto update = over_root<kExact>(f.step_size * m, v, f.inverse_root_c2, f.eps);
   return {old.param - multiply_add(f.lr_times_decay, decaying, update), m, v};
 }
 
@@ -32,7 +32,7 @@ DS_XPU_INLINE void adam_pass(const AdamFactors& f, const Row& row, Chunk chunk, 
     constexpr int N = decltype(access)::kSize;
     const AdamValues<N> old{widen(access.read(param + at)), widen(access.read(exp_avg + at)),
                             widen(access.read(exp_avg_sq + at))};
-    const auto updated = adam_update(f, old, outside.gradient(access, at));
+    const auto updated = adam_update<Storage::kExact>(f, old, outside.gradient(access, at));
 
     const Noise<N> noise(key, uint32_t(chunk.start) + at);
     const auto weights = Storage::round(updated.param, noise.first());

@@ -147,7 +147,7 @@ DS_XPU_INLINE void adam8bit_pass(const AdamFactors& f, const Row& row, Chunk chu
     AdamValues<kSize> old{widen(access.read(param + at))};
     const auto gradient = outside.gradient(access, at);
     decode(stored.template convert<uint32_t>(), old_scale, old.exp_avg, old.exp_avg_sq);
-    const auto updated = adam_update(f, old, gradient);
+    const auto updated = adam_update</*kExact=*/false>(f, old, gradient);
     const MomentNoise<kSize> noise(key, uint32_t(chunk.start) + at);
     const auto weights = Storage::round(updated.param, noise.first());
     access.write(param + at, weights);

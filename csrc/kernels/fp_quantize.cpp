@@ -22,18 +22,17 @@ DS_XPU_INLINE void encode_row(const Arguments& a, const Share& share, Pair range
   if (share.lane == 0) write_scale(scale_at, largest == 0 ? 0 : reach * a.over_largest);
 
   const float multiplier = quotient(a.largest_in_units, reach);
-  const auto rounded = [&](Values x, Bits<kCodes> carry) {
-    return BitStream<kBits>::of(to_minifloats<kBits>(x, multiplier, a.exponent_bits, carry));
-  };
-  if (a.stochastic) [[clang::always_inline]]
-    write([&](Values x, int64_t at) {
+  // One branch around all packs would have them widened ahead of it, past Arc's registers.
+  [[clang::always_inline]] write([&](Values x, int64_t at) {
+    Bits<kCodes> carry(kSignBit >> kBits);
+    if (a.stochastic) {
       const Noise<kCodes> noise(noise_key(a.seed, share.group, at), at);
       // The middle of one of 4,096 slots. That keeps the multiplier's own error from moving a
       // value that has a code, or from carrying the largest into the sign.
-      return rounded(x, (noise.first() & 0xfff0u | 8u) << uint32_t(16 - kBits));
-    });
-  else [[clang::always_inline]]
-    write([&](Values x, int64_t) { return rounded(x, Bits<kCodes>(kSignBit >> kBits)); });
+      carry = (noise.first() & 0xfff0u | 8u) << uint32_t(16 - kBits);
+    }
+    return BitStream<kBits>::of(to_minifloats<kBits>(x, multiplier, a.exponent_bits, carry));
+  });
 }
 
 template <class T, int kBits>

@@ -5,7 +5,7 @@
 
 template <class Pack>
 DS_XPU_INLINE Pack update(const LambFactors& f, Pack p, Pack m, Pack v) {
-  return over_root(m, v + f.eps_inside, 1.0f, f.eps_outside) + f.decay * finite(p);
+  return over_root<true>(m, v + f.eps_inside, 1.0f, f.eps_outside) + f.decay * finite(p);
 }
 
 DS_XPU_INLINE Pair sum_over_work_group(Pair mine) {

@@ -9,6 +9,7 @@ template <class T>
 struct Nearest {
   using Type = T;
   static constexpr int kWidth = kPack<T>;
+  static constexpr bool kExact = true;
 
   template <int N>
   DS_XPU_INLINE static sycl::vec<T, N> round(Floats<N> values, Bits<N> /*noise*/) {
@@ -21,6 +22,7 @@ struct Stochastic {
   using Type = Bf16;
   // Eight elements and their noise are more than Arc's registers hold.
   static constexpr int kWidth = kCpuLayout ? kPack<Bf16> : 4;
+  static constexpr bool kExact = false;
 
   template <int N>
   DS_XPU_INLINE static sycl::vec<Bf16, N> round(Floats<N> values, Bits<N> noise) {
@@ -54,10 +56,10 @@ DS_XPU_INLINE Floats<N> multiply_add(float a, Floats<N> b, Floats<N> c) {
 }
 
 // x / (sqrt(y) * scale + offset). Arc A-series emulates an exact root or quotient in about 80
-// instructions, so the GPU layout takes the hardware's own, which are right to about one bit.
-template <int N>
+// instructions. So where results round at random anyway, a GPU takes its hardware's rough ones.
+template <bool kExact, int N>
 DS_XPU_INLINE Floats<N> over_root(Floats<N> x, Floats<N> y, float scale, float offset) {
-  if constexpr (kCpuLayout) return x / (sycl::sqrt(y) * scale + offset);
+  if constexpr (kCpuLayout || kExact) return x / (sycl::sqrt(y) * scale + offset);
 #pragma unroll
   for (int i = 0; i < N; ++i)
     x[i] = sycl::native::divide(float(x[i]), sycl::native::sqrt(float(y[i])) * scale + offset);

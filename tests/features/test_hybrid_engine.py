@@ -42,7 +42,7 @@ def test_the_tokens_are_the_plain_models_before_and_after_a_step(run, name):
 def test_the_log_says_that_the_models_own_generate_is_used(run, kind):
     warnings = run.scenario(f"{kind}, ZeRO-2")[0]["warnings"]
     if kind != "qwen2":
-        assert ["model's own generate()" in warning for warning in warnings] == [True]
+        assert sum("model's own generate()" in warning for warning in warnings) == 1
     else:
         assert "Qwen2ForCausalLM. Hybrid Engine inference acceleration is unavailable" in run.output
 

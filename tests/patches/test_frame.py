@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from importlib import import_module, invalidate_caches
+from importlib.util import module_from_spec, spec_from_file_location
 
 import pytest
 
@@ -109,3 +110,11 @@ def test_an_unwanted_patch_says_why_and_is_quiet(load, caplog, name, value, why)
 @pytest.mark.parametrize("choice", DEVICE_CHOICES[1:])
 def test_a_program_may_ask_for_a_patch_on_any_accelerator(load, choice):
     assert load(before=lambda: registry.request("test"), **{choice: "1"})[0]
+
+
+def test_a_package_whose_folders_are_paths_is_read(tmp_path, monkeypatch):
+    """Transformers replaces itself with such a one, once a processor has been imported."""
+    (tmp_path / "part.py").write_text(SOURCE)
+    spec = spec_from_file_location("whole", "whole.py", submodule_search_locations=[tmp_path])
+    monkeypatch.setitem(sys.modules, "whole", module_from_spec(spec))
+    assert upstream.fingerprint("whole.part:Engine.step") == FINGERPRINT

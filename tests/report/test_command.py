@@ -61,7 +61,7 @@ def test_healthy_host_devices_and_nothing_left_behind(tmp_path):
         ("import ctypes; ctypes.string_at(0)", 300, "import torch crashed (Segmentation fault)"),
         ("import signal; signal.pause()", 4, "import torch did not finish in 4 s"),
         ("import os; print('giving up', flush=True); os._exit(3)", 300, "status 3: giving up"),
-        ("raise ModuleNotFoundError(\"No module named 'torch'\")", 300, "not installed"),
+        ("raise ModuleNotFoundError('No torch', name='torch')", 300, "not installed"),
     ],
 )
 def test_a_torch_that_does_not_import(broken_torch, run_json, source, timeout, words):

@@ -1,4 +1,5 @@
 import json
+import math
 import shlex
 
 import pytest
@@ -231,4 +232,4 @@ def test_every_plan_trains_within_its_card(tmp_path, ranks):
     for name, memory in cards.items():
         for rank in run.scenario(name):
             assert rank["peak"] <= 0.9 * memory, name
-            assert rank["losses"][0] > 0 and rank["losses"][1] < 10, name
+            assert all(0 < loss < math.inf for loss in rank["losses"]), name

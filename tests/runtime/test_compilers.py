@@ -41,7 +41,8 @@ def test_kernels_match_cuda(generation, compiler, tmp_path):
     assert compiler in python("-c", WHICH).stdout
     golden = python("-m", "pytest", "tests/ops", "-q", "-k", "matches_cuda and not fallback")
     assert golden.returncode == 0, golden.stdout[-4000:] + golden.stderr[-2000:]
-    assert len(list(tmp_path.glob("*-gpu.spv"))) == len(list(REPO.glob("csrc/kernels/*.cpp")))
+    built = {path.name.split("-")[1] for path in tmp_path.glob("*-gpu.spv")}
+    assert built == {"adam", "lion", "lamb", "quantize", "dequantize", "quantized_reduction"}
 
 
 def test_an_old_runtime_without_icpx_says_what_to_install(monkeypatch, tmp_path):

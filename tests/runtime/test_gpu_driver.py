@@ -90,9 +90,10 @@ def kernel_faults(facts):
     return {fault for fault, evidence in found.items() if evidence}
 
 
-def test_the_runtime_is_torchs_and_addresses_are_a_gpus(result):
+def test_the_runtime_is_torchs_and_addresses_are_a_gpus(result, request):
     assert result("surroundings")["runtime"] == "2026.0.0"
-    assert result("surroundings")["address"] > 2**63
+    # An integrated GPU has the host's addresses.
+    assert (result("surroundings")["address"] > 2**63) == ("Panther Lake" not in request.node.name)
 
 
 def test_every_kernel_is_submitted_by_its_op(result):

@@ -12,8 +12,6 @@ WRAPPERS = (*PARTITIONED, "FP16_Optimizer", "FP16_UnfusedOptimizer")
 # In steps of the dtype at the largest value. The two norms differ in their last bits, and a
 # second moment doubles that.
 TOLERANCE = 16
-# The simulated device's fast division has 12 bits, and so has each update of a master.
-MASTER_TOLERANCE = 64
 # Here the stock step rounds the clipped gradients to bf16, and ours does not. So moments may differ
 # by a step of bf16, and masters by that share of the learning rate.
 CLIPPED_IN_BF16 = {"model: Tied pipeline, ZeRO-0, bf16": (2**16, 2**16 * 0.02)}
@@ -23,7 +21,7 @@ def named(scenario, wrappers):
     return [f"{scenario}, {wrapper}" for wrapper in wrappers]
 
 
-def assert_same(result, of_moments=TOLERANCE, of_others=MASTER_TOLERANCE):
+def assert_same(result, of_moments=TOLERANCE, of_others=TOLERANCE):
     for number, step in enumerate(result["steps"]):
         for name, error in step["errors"].items():
             assert error <= (of_moments if "exp_avg" in name else of_others), (number, name)
@@ -113,7 +111,7 @@ def test_the_host_waits_once_and_no_temporary_is_large(name, ranks):
 @each_run(*named("debugging API", PARTITIONED))
 def test_safe_get_and_set_work(name, ranks):
     assert_fused_and_same(ranks)
-    assert all(result["seen"] == 9 and result["seen error"] <= MASTER_TOLERANCE for result in ranks)
+    assert all(result["seen"] == 9 and result["seen error"] <= TOLERANCE for result in ranks)
 
 
 @each_run(*named("hooks", WRAPPERS), "gradient hook")

@@ -48,7 +48,8 @@ def parse(module: str) -> ast.Module:
     spec = find_spec(package)
     for part in parts:
         folders = spec.submodule_search_locations if spec else None
-        spec = PathFinder.find_spec(part, folders) if folders else None
+        # Transformers swaps in a spec with Path objects, which PathFinder would pass over.
+        spec = PathFinder.find_spec(part, list(map(str, folders))) if folders else None
     if not (spec and spec.origin and spec.origin.endswith(".py")):
         raise LookupError(f"{module} has no source file")
     return ast.parse(Path(spec.origin).read_bytes())

@@ -92,6 +92,8 @@ def _copies_in_step(timeline: Timeline, layout: Layout, state: State) -> float:
     if traffic.fused or layout.offloaded_share == 1:
         return 0
     group, scratch = state.group, layout.scratch * state.group
+    if layout.master_per_tensor:
+        return layout.master * group + scratch
     if traffic.stage == 0:
         return max(8 * group, 4 * group + scratch) if traffic.weight < 4 else scratch
     largest = max(timeline.sizes[place] for place in timeline.trainable)
@@ -112,6 +114,9 @@ def _start(layout: Layout, state: State, weights: float, device_memory: int | No
         layout.master * state.group * (not traffic.optimizer_home) * (traffic.stage > 0)
     )
     moments = [Peak(weights, trial_gradient, master)]
+    if layout.master_per_tensor:  # that wrapper takes a stock step, on gradients of both widths
+        gradients = (traffic.weight + layout.master + layout.scratch) * state.trainable
+        moments.append(Peak(weights, gradients, state.optimizer))
     if traffic.stage in (1, 2):
         moments.append(Peak(weights + traffic.weight * state.partition, 0, master))
         flattening = weights + traffic.weight * state.trainable

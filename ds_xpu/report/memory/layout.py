@@ -58,6 +58,7 @@ class Layout:
     master: int
     moments: float
     scratch: int  # what the optimizer allocates while it steps
+    master_per_tensor: bool  # 16 bits without ZeRO, unless the optimizer is DeepSpeed's Adam
     sub_group: int
     offloaded_share: float
     pinned: bool
@@ -94,11 +95,13 @@ def layout_of(parsed: Parsed, ranks: int) -> Layout:
     moment = 2 if bf16.bf16_optimizer_states else 4
     moments = moment * (1 if name in _ONE_MOMENT else 2)
     torch_adam = (parsed.optimizer_params or {}).get("torch_adam")
+    is_flat = stage > 0 or (name in ("adam", "adamw") and not torch_adam)
     return Layout(
         traffic,
         master=master,
         moments=_BYTES_OF_8_BIT_MOMENTS if name == "adamw8bit" else moments,
         scratch=master if torch_adam or name not in _ONE_PASS_OPTIMIZERS else 0,
+        master_per_tensor=traffic.weight < 4 and not is_flat,
         sub_group=int(zero.sub_group_size),
         offloaded_share=(zero.offload_optimizer.ratio if stage == 3 else 1) if offloaded else 0,
         pinned=offloaded and zero.offload_optimizer.pin_memory,
