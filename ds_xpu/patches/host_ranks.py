@@ -21,7 +21,7 @@ def _prepare_accelerate() -> None:
     import accelerate
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    register_optimizer_step_pre_hook(lambda *_: _check_state())
+    register_optimizer_step_pre_hook(check_state)
     # Only DeepSpeed's launcher sets CROSS_RANK. Its scripts accept a group that already runs.
     if "CROSS_RANK" in os.environ or _deepspeed_requested():
         if _is_the_rank_itself():
@@ -42,7 +42,7 @@ def _prepare_trainer() -> None:
     # With ZeRO, DeepSpeed would fail before the first step, blaming the batch size.
     class HostRankCheck(TrainerCallback):
         def on_init_end(self, *args: object, **kwargs: object) -> None:
-            _check_state()
+            check_state()
 
     DEFAULT_CALLBACKS.append(HostRankCheck)  # type: ignore[arg-type]
 
@@ -72,7 +72,7 @@ def _is_the_rank_itself() -> bool:
     return True
 
 
-def _check_state() -> None:
+def check_state(*_hook_arguments: object) -> None:
     from accelerate import DistributedType
     from accelerate.state import AcceleratorState, is_initialized
 
@@ -94,7 +94,7 @@ def _check_state() -> None:
         )
 
 
-# This one sets only public levers, which `_check_state` verifies, so there is no code to compare.
+# This one sets only public levers, which `check_state` verifies, so there is no code to compare.
 ACCELERATE = Patch(
     name="accelerate_host_ranks",
     reason="Accelerate takes each host rank for a world of one.",

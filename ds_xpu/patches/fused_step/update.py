@@ -11,6 +11,7 @@ from torch.optim import optimizer as torch_optimizer
 from ds_xpu.ops.partition import Partition
 from ds_xpu.patches.fused_step.notices import tell_once
 from ds_xpu.patches.fused_step.rules import RULES, Group, prepare_own_step
+from ds_xpu.patches.host_ranks import check_state
 
 
 class Shard(NamedTuple):
@@ -64,7 +65,8 @@ def _has_hooks(optimizer: Any) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or torch_optimizer._global_optimizer_pre_hooks
+        # Our own check on host ranks looks at no gradient.
+        or any(h is not check_state for h in torch_optimizer._global_optimizer_pre_hooks.values())
         or torch_optimizer._global_optimizer_post_hooks
     )
 
