@@ -20,6 +20,7 @@ class PtxQueue:
     gpu: str | None = None
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         properties: Any = torch.cuda.get_device_properties(device)
         self.geometry = Geometry(
             False, properties.multi_processor_count, properties.max_threads_per_block
@@ -31,9 +32,11 @@ class PtxQueue:
         return _module(text).get_function(symbol)
 
     def launch(self, kernel: Any, arguments: bytes, work_groups: int, items: int) -> None:
-        # CuPy passes a one-element array by value, and its default stream is torch's too.
+        # CuPy passes a one-element array by value.
         by_value = numpy.frombuffer(arguments, dtype=f"V{len(arguments)}")
-        kernel((work_groups,), (items,), (by_value,))
+        # As on an XPU, the current stream: ZeRO-3 dequantizes on one of its own.
+        with _stream(torch.cuda.current_stream(self._device).cuda_stream):
+            kernel((work_groups,), (items,), (by_value,))
 
 
 @cache
@@ -41,6 +44,11 @@ def _module(text: str) -> Any:
     module = cupy.cuda.function.Module()
     module.load(text.encode())
     return module
+
+
+@cache
+def _stream(address: int) -> Any:
+    return cupy.cuda.ExternalStream(address) if address else cupy.cuda.Stream.null
 
 
 OPENERS["cuda"] = PtxQueue

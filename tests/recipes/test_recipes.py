@@ -172,6 +172,20 @@ def test_int8_never_holds_the_base_in_bf16_even_while_loading(xpu_run):
     assert result["losses"][-1] < result["losses"][0]
 
 
+@pytest.mark.parametrize(
+    ("runs", "scenario", "base"), [("run", "int8 trains", "base"), ("xpu_run", "int8", "wide/base")]
+)
+def test_the_int8_base_starts_at_the_plain_models_loss(request, folder, runs, scenario, base):
+    import transformers
+
+    first_loss = request.getfixturevalue(runs).scenario(scenario)[0]["losses"][0]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / base)
+    tokens = tokenizer(f"{PROMPT} {ANSWER} <end>", return_tensors="pt").input_ids
+    labels = tokens.index_fill(1, torch.arange(len(PROMPT.split())), -100)
+    plain = transformers.LlamaForCausalLM.from_pretrained(folder / base)(tokens, labels=labels)
+    assert first_loss == pytest.approx(plain.loss.item(), rel=0.03)
+
+
 def test_the_full_fine_tune_on_an_xpu(xpu_run):
     assert xpu_run.scenario("full")[0]["device"] == "xpu"
     assert xpu_run.scenario("generate")[0].strip() == ANSWER
