@@ -15,7 +15,8 @@ COLUMNS = (
     Column("moment_code", check=check_codes),
     Column("moment_scale", check=check_scales),
 )
-_PACKS_PER_ITEM = 4
+# By element size: one pack of codes for each item.
+_PACKS_PER_ITEM = {4: 2, 2: 1}
 
 
 def update(rows: Rows, lists: Lists, factors: AdamFactors, seeds: list[int]) -> None:
@@ -24,5 +25,5 @@ def update(rows: Rows, lists: Lists, factors: AdamFactors, seeds: list[int]) -> 
 
 def _launch(rows: Rows, factors: AdamFactors, seeds: list[int]) -> None:
     kernel = kernels.load(rows.device, "adam8bit", f"adam8bit_{FLOAT_NAMES[rows.dtype]}")
-    for chunks in rows.chunks(Row, _PACKS_PER_ITEM, seed=seeds):
+    for chunks in rows.chunks(Row, _PACKS_PER_ITEM[rows.dtype.itemsize], seed=seeds):
         chunks.launch(kernel, Arguments(table=chunks.table, lone=chunks.lone, factors=factors))

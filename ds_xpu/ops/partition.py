@@ -1,7 +1,7 @@
 """A ZeRO partition, checked and planned: csrc/kernels/partition.hpp, seen from the host."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -18,6 +18,9 @@ _GRAD_TYPES = {torch.float32: list(FLOAT_NAMES), torch.bfloat16: [torch.bfloat16
 _WEIGHT_TYPES = {torch.float32: list(FLOAT_NAMES), torch.bfloat16: [torch.bfloat16]}
 _COPY_TYPES = {torch.float32: FP32_COPY, torch.float16: FP16_COPY, torch.bfloat16: BF16_COPY}
 _NEVER_ENDS = 2**63 - 1
+# By the master's element size. An fp32 pass has time to search for every chunk's gradient while it
+# waits on memory. A bf16 one has less, so its chunks are longer.
+_PACKS_PER_ITEM = {4: 1, 2: 4}
 
 
 class Partition(NamedTuple):
@@ -61,7 +64,12 @@ class CheckedPartition:
         if self.starts[-1] > size:
             raise ValueError(f"grads has {self.starts[-1]} elements, but the master {size}")
 
-    def launch(self, stem: str, arguments_with: Callable[[Flat], Any]) -> None:
+    def launch(
+        self,
+        stem: str,
+        arguments_with: Callable[[Flat], Any],
+        packs_per_item: Mapping[int, int] = _PACKS_PER_ITEM,
+    ) -> None:
         types = f"{FLOAT_NAMES[self.master.dtype]}_{FLOAT_NAMES[self.grad_dtype]}"
         kernel = kernels.load(self.device, stem, f"{stem}_{types}")
         size = self.master.numel()
@@ -76,7 +84,7 @@ class CheckedPartition:
             copy_type=FP32_COPY if self.weight is None else _COPY_TYPES[self.weight.dtype],
             piece_count=len(self.starts),
             chunk_size=table.chunk_size(
-                self.device, self.master.dtype, table.SEARCHING_PACKS_PER_ITEM
+                self.device, self.master.dtype, packs_per_item[self.master.itemsize]
             ),
             grad_scale=self.grad_scale,
         )

@@ -11,6 +11,10 @@ from ds_xpu.ops.dispatch import run
 from ds_xpu.ops.fallback import partition as fallback
 from ds_xpu.ops.partition import CheckedPartition, Partition
 
+# By the master's element size. Two packs of fp32 go with one of codes, and bf16 is bound by
+# arithmetic, which long chunks spare.
+_PACKS_PER_ITEM = {4: 2, 2: 16}
+
 
 def update(
     partition: Partition, codes: Tensor, scales: Tensor, factors: AdamFactors, seed: int
@@ -21,7 +25,7 @@ def update(
     state = State(param=checked.master, moment_code=codes, moment_scale=scales, seed=seed)
     arguments = partial(Arguments, state=state, factors=factors)
     run(
-        lambda: checked.launch("partition_adam8bit", arguments),
+        lambda: checked.launch("partition_adam8bit", arguments, _PACKS_PER_ITEM),
         lambda: fallback.adam8bit(checked, codes, scales, factors, seed),
     )
     checked.mark_written()

@@ -16,6 +16,9 @@ from ds_xpu.ops.snapshot import layout_check
 
 Lists = Sequence[Sequence[Tensor]]
 
+# Spreads the cost of searching a table for the chunk's place.
+_SEARCHING_PACKS_PER_ITEM = 4
+
 
 class Column(NamedTuple):
     name: str  # its field in the kernel's Row
@@ -68,7 +71,7 @@ class Rows:
 
     def _plan(self, columns: Any, rows: list[int], packs_per_item: int) -> table.Chunks:
         if len(rows) > 1:
-            packs_per_item = max(packs_per_item, table.SEARCHING_PACKS_PER_ITEM)
+            packs_per_item = max(packs_per_item, _SEARCHING_PACKS_PER_ITEM)
         chunk = table.chunk_size(self.device, self.dtype, packs_per_item)
         picked = numpy.array(rows)
         chosen = columns._make(column[picked] for column in columns)

@@ -13,8 +13,6 @@ from ds_xpu.runtime import kernels
 
 # Long enough to hide what a CPU pays for each work-group, short enough to share among its cores.
 _CPU_CHUNK = 16384
-# Spreads the cost of searching a table for the chunk's place.
-SEARCHING_PACKS_PER_ITEM = 4
 
 
 class Chunks(NamedTuple):
