@@ -103,7 +103,10 @@ _kept: OrderedDict[Hashable, Rows] = OrderedDict()
 
 
 def update_rows(
-    columns: Sequence[Column], lists: Lists, update: Callable[[Rows, Lists], None]
+    columns: Sequence[Column],
+    lists: Lists,
+    update: Callable[[Rows, Lists], None],
+    tell_autograd: bool = True,
 ) -> None:
     """Calls `update` on checked lists. A caller that steps the same tensors again pays less."""
     params = lists[0]
@@ -122,8 +125,8 @@ def update_rows(
         if any(map(Tensor.is_neg, every)):
             return _update_negated(columns, lists, update)
     update(rows, lists)
-    # Lets autograd notice a backward pass through weights that have since changed.
-    torch.autograd.graph.increment_version(params)
+    if tell_autograd:  # so that it notices a backward pass through weights that have since changed
+        torch.autograd.graph.increment_version(params)
     _kept[key] = rows
     if len(_kept) > _KEPT_PLANS:
         _kept.popitem(last=False)
