@@ -69,27 +69,14 @@ DS_XPU_INLINE void held(const Arguments& a) {
     const int64_t scale_stride = int64_t(a.out.groups.number) * columns;
 
     Sums sums = {};
-    const auto add = [&](Strip<kBits> piece, float piece_scale) __attribute__((always_inline)) {
+    // One piece at a time: with two, Arc runs out of registers.
+#pragma unroll 1
+    for (int left = a.pieces; left > 0; --left, codes += codes_stride, scale += scale_stride) {
+      const auto piece = Strip<kBits>::read(codes);
+      const Values piece_scale(*scale);
 #pragma unroll
       for (int pack = 0; pack < kHeldPacks; ++pack)
-        sums[pack] = sycl::fma(piece.values(pack), Values(piece_scale), sums[pack]);
-    };
-    // Arc's registers have room for two pieces of 4 bits, but only for one of 8.
-    if constexpr (kBits == 4) {
-      auto piece = Strip<4>::read(codes);
-      float piece_scale = *scale;
-#pragma unroll 1
-      for (int left = a.pieces - 1; left > 0; --left) {
-        const auto next = Strip<4>::read(codes += codes_stride);
-        const float next_scale = *(scale += scale_stride);
-        add(piece, piece_scale);
-        piece = next, piece_scale = next_scale;
-      }
-      add(piece, piece_scale);
-    } else {
-#pragma unroll 1
-      for (int left = a.pieces; left > 0; --left, codes += codes_stride, scale += scale_stride)
-        add(Strip<8>::read(codes), *scale);
+        sums[pack] = sycl::fma(piece.values(pack), piece_scale, sums[pack]);
     }
     if (!a.out.groups.symmetric) {
       float offsets = 0;
