@@ -4,6 +4,6 @@ Every `Patch` in a module or package of this folder is found by itself. These mo
 torch does, so they import torch and DeepSpeed only inside their functions.
 """
 
-from ds_xpu.patches.frame.patch import Patch, swapped
+from ds_xpu.patches.frame.patch import TESTED_DEEPSPEED, Patch, swapped
 
-__all__ = ["Patch", "swapped"]
+__all__ = ["TESTED_DEEPSPEED", "Patch", "swapped"]

@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any
 
 from ds_xpu import activation
-from ds_xpu.patches import Patch, swapped
+from ds_xpu.patches import TESTED_DEEPSPEED, Patch, swapped
 
 _REASON = "When a rank dies, those on other nodes wait in oneCCL for ever."
 _SWITCH = "DS_XPU_WATCH_RANKS"
@@ -49,7 +49,7 @@ def _supervise_torchrun() -> None:
 DEEPSPEED = Patch(
     name="deepspeed_lost_ranks",
     reason=_REASON,
-    tested="DeepSpeed 0.20.3",
+    tested=TESTED_DEEPSPEED,
     replaces={"deepspeed.launcher.launch:main": "7c7302852b6a"},  # the Popen in it
     apply=_supervise_deepspeed,
     switch=_SWITCH,

@@ -12,10 +12,12 @@ from tests.rigs.launch import launch
 DEEPSPEED = Path(find_spec("deepspeed").origin).parent
 # Each file of DeepSpeed that carries on when an op is missing, and the scenario that goes there.
 PROBES = {
+    "checkpoint/aio_io.py": "converter's aio",
     "comm/ccl.py": "ccl",
     "comm/custom_collective.py": "custom collective",
     "comm/torch.py": "shared memory",
     "env_report.py": "ds_report",
+    "io/zip_plan.py": "fast checksum",
     "module_inject/segment_ki.py": "fused_glu",
     "ops/transformer/inference/op_binding/workspace.py": "workspace",
     "runtime/hybrid_engine.py": "hybrid engine",

@@ -18,7 +18,7 @@ FINGERPRINTS = [
 
 @pytest.mark.parametrize(("name", "fingerprint"), FINGERPRINTS)
 def test_upstream_is_the_code_that_the_patch_was_written_for(name, fingerprint):
-    assert upstream.fingerprint(name) == fingerprint
+    assert upstream.fingerprint(name) in fingerprint.split()
 
 
 @pytest.mark.parametrize("name", PATCHES)

@@ -14,6 +14,7 @@ from tests.rigs.tools import REPO
 
 MICRO = "train_micro_batch_size_per_gpu"
 BASE = {MICRO: 2, "bf16": {"enabled": True}, "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}}}
+FP8 = {"enabled": True, "module_name_patterns": ["*"]}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 TRAINER = {
     "fp16": {"enabled": "auto", "loss_scale": 0},
@@ -128,6 +129,9 @@ def test_trainers_auto_values_are_allowed():
         (experts(row_weighting_impl="fused"), "ops", "fail", 'Use "eager"'),
         (experts(comm_backend="deepep"), "ops", "fail", 'Use "comm"'),
         ({"quantization": {"subchannel": {"enabled": True}}}, "ops", "warn", "train in bf16"),
+        ({"quantization": {"subchannel": {"int8": {"enabled": True}}}}, "ops", "warn", "in bf16"),
+        ({"quantization": {"torchao": {"fp8": FP8}}}, "ops", "fail", "train in bf16"),
+        ({"quantization": {"subchannel": {"enable": True}}}, "parser", "fail", "subchannel.enable"),
         ({"tensor_parallel": {"vocab_parallel_ce_backend": "liger"}}, "ops", "warn", '"torch"'),
         (zero(stage=3, reflow={}, **OFFLOAD), "ops", "warn", "DS_XPU_BIND_CPUS"),
         ({"comet": {"enabled": True}}, "ops", "warn", "pip install comet_ml"),

@@ -1,6 +1,6 @@
 """AdamW8bit under DeepSpeed: by name in a config, in checkpoints, and to the debugging API."""
 
-from ds_xpu.patches import Patch
+from ds_xpu.patches import TESTED_DEEPSPEED, Patch
 from ds_xpu.patches.adamw8bit.fingerprints import RELIES_ON, REPLACES
 
 
@@ -13,7 +13,7 @@ def _install() -> None:
 PATCH = Patch(
     name="adamw8bit",
     reason="DeepSpeed has no AdamW8bit for a config to name, and expects moments to be values.",
-    tested="DeepSpeed 0.20.3",
+    tested=TESTED_DEEPSPEED,
     replaces=REPLACES,
     relies_on=RELIES_ON,
     apply=_install,

@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+TESTED_DEEPSPEED = "DeepSpeed 0.20.3 and 0.20.4"
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Patch:
     name: str
     reason: str
-    tested: str  # such as "DeepSpeed 0.20.3"
+    tested: str  # the project and its releases
     # Upstream names, written "module:Class.method", each with the fingerprint of its code.
-    # `python -m ds_xpu.patches NAME...` prints them.
+    # `python -m ds_xpu.patches NAME...` prints them. Code that differs among the tested releases
+    # has one for each form, with spaces between.
     replaces: Mapping[str, str]
     relies_on: Mapping[str, str] = field(default_factory=dict)  # left as it is, but assumed
     # Does its imports first and its assignments last, so that a failure leaves upstream whole.

@@ -20,11 +20,11 @@ def fingerprint(name: str) -> str:
 
 
 def changed(fingerprints: Mapping[str, str]) -> list[str]:
-    """The names that are gone, or whose code is no longer what the fingerprint was taken of."""
+    """The names that are gone, or whose code is no longer what a fingerprint was taken of."""
 
     def matches(name: str) -> bool:
         try:
-            return fingerprint(name) == fingerprints[name]
+            return fingerprint(name) in fingerprints[name].split()
         except LookupError:
             return False
 

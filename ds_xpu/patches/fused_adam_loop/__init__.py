@@ -3,7 +3,7 @@
 from functools import wraps
 from typing import Any
 
-from ds_xpu.patches import Patch
+from ds_xpu.patches import TESTED_DEEPSPEED, Patch
 
 
 def _shorten_the_loop() -> None:
@@ -25,7 +25,7 @@ def _shorten_the_loop() -> None:
 PATCH = Patch(
     name="fused_adam_loop",
     reason="FusedAdam.step sorts its tensors one by one, while the GPU waits.",
-    tested="DeepSpeed 0.20.3",
+    tested=TESTED_DEEPSPEED,
     replaces={"deepspeed.ops.adam.fused_adam:FusedAdam.step": "e0e394ead37b"},
     apply=_shorten_the_loop,
 )

@@ -20,7 +20,7 @@ REPLACES = {
     f"{_ZERO12}independent_gradient_partition_epilogue": "3fdd2ff19ba0",
     f"{_ZERO12}_get_groups_without_padding": "d19d8d675adb",
     f"{_ZERO12}_link_all_hp_params": "2c55fc429fc2",
-    f"{_ZERO12}offload_states": "bfe3daa9e7f5",
+    f"{_ZERO12}offload_states": "bfe3daa9e7f5 3df89f59624b",
     f"{_ZERO12}reload_states": "ec6e6e640a3f",
     f"{_ZERO3}step": "ba7c775c5089",
     f"{_ZERO3}_partition_all_parameters": "092026c7fbc3",
@@ -34,7 +34,7 @@ REPLACES = {
     f"{_ZERO3}complete_grad_norm_calculation_for_cpu_offload": "90459cfff47b",
     f"{_BF16}step": "18ed71091261",
     f"{_FP16}step": "5d46aa46bb3c",
-    f"{_UNFUSED}step": "e5e331fd7d98",
+    f"{_UNFUSED}step": "e5e331fd7d98 b1fd075fe368",
 }
 RELIES_ON = {
     f"{_ZERO12}scaled_global_norm": "dccb968f0030",
@@ -50,7 +50,7 @@ RELIES_ON = {
     f"{_ZERO12}_relink_hp_params_optimizer_state": "d666ea8a8738",
     f"{_ZERO3}_post_step": "e2b0d7cfabd7",
     f"{_ZERO3}get_grad_norm_direct": "755bbeed6a7a",
-    f"{_ZERO3}has_overflow": "69978961e99d",
+    f"{_ZERO3}has_overflow": "69978961e99d 437010534696",
     f"{_ZERO3}_combined_grad_scale": "68bbb51f69af",
     f"{_ZERO3}_prepare_sub_group": "993a1b8fd6c8",
     f"{_ZERO3}_overflow_check_and_loss_scale_update": "8d67603e9905",

@@ -4,7 +4,7 @@ DeepSpeed's injected layer takes its arguments and returns its cache as Transfor
 before they had cache objects. Layers from elsewhere, such as Megatron's, are left to DeepSpeed.
 """
 
-from ds_xpu.patches import Patch
+from ds_xpu.patches import TESTED_DEEPSPEED, Patch
 
 _INFERENCE = "deepspeed.ops.transformer.inference"
 _LAYER = "deepspeed.model_implementations.transformers.ds_transformer:DeepSpeedTransformerInference"
@@ -27,7 +27,7 @@ def _patch_hybrid() -> None:
 INFERENCE = Patch(
     name="kernel_injection",
     reason="Injected layers do not fit the models of current Transformers.",
-    tested="DeepSpeed 0.20.3",
+    tested=TESTED_DEEPSPEED,
     replaces={
         "deepspeed.inference.engine:InferenceEngine.__init__": "82588fbea0ab",
         f"{_CONTAINER}.create_ds_model_config": "e9dc0b74bded",
@@ -44,7 +44,7 @@ INFERENCE = Patch(
 HYBRID = Patch(
     name="hybrid_engine",
     reason="The hybrid engine injects layers that cannot run, and without them has no generate().",
-    tested="DeepSpeed 0.20.3",
+    tested=TESTED_DEEPSPEED,
     replaces={f"{_HYBRID}.populate_all_inference_policies": "988d91b299c8"},
     relies_on={
         f"{_HYBRID}.generate": "a1d5487ca84b",

@@ -110,3 +110,6 @@ def _cuda_only(parsed: Parsed) -> Iterator[tuple[str, Status, str]]:
     if parsed.quantization_config.subchannel.enabled:
         instead = "Remove it and train in bf16: here it is simulated in fp32, which is slower."
         yield "The FP8 and INT8 matmul of quantization.subchannel", "warn", instead
+    # DeepSpeed 0.20.3 has no such section.
+    if (torchao := getattr(parsed.quantization_config, "torchao", None)) and torchao.enabled:
+        yield "The FP8 training of quantization.torchao", "fail", "Remove it and train in bf16."

@@ -140,10 +140,14 @@ def required_parameters(constructor: Callable[..., Any]) -> list[str]:
 
 
 def removal_notice(section: str, key: str) -> str | None:
-    """DeepSpeed's own words, if the key belongs to a feature that it has removed."""
+    """DeepSpeed's own words, if it refuses the key whatever its value, as for a removed feature."""
+    return _refusal(section, key, {}) and _refusal(section, key, None)
+
+
+def _refusal(section: str, key: str, value: Any) -> str | None:
     try:
         with suppress(ValueError, TypeError, AssertionError, AttributeError):
-            DeepSpeedConfig({section: {key: None}} if section else {key: None})
+            DeepSpeedConfig({section: {key: value}} if section else {key: value})
     except DeepSpeedConfigError as error:
         return str(error)
     return None
@@ -169,11 +173,14 @@ def _classes(module: Any) -> dict[str, type]:
 
 def _model_section(model: type[BaseModel]) -> Section:
     section = Section(refuses_others=True, converts_text=True)
+    # A validator that runs first may take other keys than the model's, so the parser judges those.
+    validators = [each.info for each in model.__pydantic_decorators__.field_validators.values()]
+    rewritten = {name for each in validators if each.mode == "before" for name in each.fields}
     for name, model_field in model.model_fields.items():
         types = (model_field.annotation, *get_args(model_field.annotation))
         inner: Any = next((t for t in types if hasattr(t, "model_fields")), None)
         for key in (model_field.alias or name, name):
-            section.keys[key] = _model_section(inner) if inner else None
+            section.keys[key] = _model_section(inner) if inner and name not in rewritten else None
     return section
 
 

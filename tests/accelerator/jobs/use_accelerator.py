@@ -49,7 +49,7 @@ def return_types():
         object: """set_device synchronize set_rng_state manual_seed manual_seed_all empty_cache
             reset_max_memory_allocated reset_max_memory_cached reset_peak_memory_stats stream
             range_push range_pop lazy_call create_op_builder set_visible_devices_envs
-            set_compile_backend unpin_memory""",
+            set_compile_backend unpin_memory get_grouped_mm get_training_quantization_config""",
     }
     arguments = {
         "device_index": accelerator.current_device(),
@@ -62,6 +62,7 @@ def return_types():
         "callback": dict,
         "class_name": "FusedAdamBuilder",
         "backend": "inductor",
+        "format_name": "fp8",
         "current_env": {},
         "local_accelerator_ids": [0],
     }

@@ -7,9 +7,11 @@ from functools import partial
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.checkpoint import aio_io
 from deepspeed.comm import ccl
 from deepspeed.comm.torch import build_shm_op
 from deepspeed.env_report import op_report
+from deepspeed.io import zip_plan
 from deepspeed.module_inject import segment_ki
 from deepspeed.ops import op_builder
 from deepspeed.ops.transformer.inference.op_binding.workspace import WorkspaceOp
@@ -85,6 +87,8 @@ run_scenarios(
         "hybrid engine": hybrid_engine,
         "fused_glu": lambda: segment_ki.apply_segment_ki(torch.nn.Linear(2, 2))["backend"],
         "custom collective": custom_collective,
+        "converter's aio": aio_io.available,
+        "fast checksum": lambda: zip_plan._fast_crc() is not None,
         "ccl": ccl.build_ccl_op,
         "shared memory": build_shm_op,
         "flash attention": flash_attention,

@@ -64,7 +64,7 @@ def reference_losses(case, replicas):
             clip_grad_norm_(masters, case.clipping)
         optimizer.step()
 
-    # In 16 bits without ZeRO, DeepSpeed 0.20.3 has two oddities on every accelerator. It starts
+    # In 16 bits without ZeRO, DeepSpeed has two oddities on every accelerator. It starts
     # with a step on zero gradients, and it divides fp16 gradients by a scale that it never applied.
     if case.stage == 0 and case.dtype != "fp32":
         update(torch.zeros_like(flat))
