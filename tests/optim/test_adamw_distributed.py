@@ -5,7 +5,7 @@ import pytest
 from tests.rigs.launch import launch
 
 
-@pytest.fixture(scope="module", params=["xpu", "host"])
+@pytest.fixture(scope="module", params=["xpu", pytest.param("host", marks=pytest.mark.slow)])
 def run(request):
     return launch(Path(__file__).parent / "jobs/distributed.py", device=request.param, check=False)
 

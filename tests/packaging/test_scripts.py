@@ -28,6 +28,7 @@ def quickstart(fresh, checkout, *arguments, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(real_xpus() > 0, reason="this machine has an Intel GPU")
 def test_without_a_gpu_the_quickstart_says_so_and_trains_on_four_host_ranks(fresh, checkout):
     output = quickstart(fresh, checkout, "--steps=20")

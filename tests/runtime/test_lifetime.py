@@ -7,7 +7,7 @@ from tests.rigs.launch import launch
 STEPS = 10_000
 
 
-@pytest.fixture(scope="module", params=["host", "xpu"])
+@pytest.fixture(scope="module", params=["host", pytest.param("xpu", marks=pytest.mark.slow)])
 def run(request):
     job = Path(__file__).parent / "jobs" / "lifetime.py"
     return launch(job, STEPS, device=request.param, ranks=1, launcher="python", check=False)

@@ -9,6 +9,8 @@ from tests.rigs.tools import require_path
 from tests.training.example_runs import CONFIGS, arguments, launch_examples, losses
 
 SHIPPED = sorted(path.stem for path in CONFIGS.glob("*.json"))
+OFFLOADING = [name for name in SHIPPED if name.endswith(("offload", "nvme"))]
+ON_THE_DEVICE = [name for name in SHIPPED if name not in OFFLOADING]
 TEXT = "Grüße from a short text.\nIt has three lines,\nand this is the last.\n"
 TEXT_FILES = {
     "plain text": TEXT.encode(),
@@ -18,14 +20,30 @@ TEXT_FILES = {
 }
 
 
+def twelve_steps_of(names):
+    return {
+        name: arguments(CONFIGS / f"{name}.json", name, steps=12, log_every=4) for name in names
+    }
+
+
+def check_training(result, fused):
+    first, middle, last = result["losses"]
+    assert first - 0.2 > middle > last
+    assert any(name.startswith("partition_adam") for name in result["kernels"]) == fused
+
+
+@pytest.fixture(scope="module")
+def offloading_run(tmp_path_factory):
+    require_path("/usr/include/libaio.h", "apt install libaio-dev")
+    plan, folder = twelve_steps_of(OFFLOADING), tmp_path_factory.mktemp("offload with spaces")
+    return launch_examples(plan, device="xpu", ranks=usable_ranks("xpu", 2), cwd=folder)
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    require_path("/usr/include/libaio.h", "apt install libaio-dev")
     folder = tmp_path_factory.mktemp("example with spaces")
     zero2, zero3 = CONFIGS / "zero2.json", CONFIGS / "zero3.json"
-    plan = {
-        name: arguments(CONFIGS / f"{name}.json", name, steps=12, log_every=4) for name in SHIPPED
-    }
+    plan = twelve_steps_of(ON_THE_DEVICE)
     for name, content in TEXT_FILES.items():
         (folder / name).write_bytes(content)
         plan[name] = arguments(zero2, f"{name}.out", steps=2, data=name)
@@ -50,13 +68,15 @@ def run(tmp_path_factory):
     return launch_examples(plan, device="xpu", ranks=usable_ranks("xpu", 2), cwd=folder)
 
 
-@pytest.mark.parametrize("config", SHIPPED)
+@pytest.mark.parametrize("config", ON_THE_DEVICE)
 def test_each_shipped_config_trains(run, config):
-    result = run.scenario(config)[0]
-    first, middle, last = result["losses"]
-    assert first - 0.2 > middle > last
-    on_the_host = config.endswith(("offload", "nvme"))
-    assert any(name.startswith("partition_adam") for name in result["kernels"]) != on_the_host
+    check_training(run.scenario(config)[0], fused=True)
+
+
+@pytest.mark.slow  # it builds DeepSpeed's host ops
+@pytest.mark.parametrize("config", OFFLOADING)
+def test_each_offloading_config_trains(offloading_run, config):
+    check_training(offloading_run.scenario(config)[0], fused=False)
 
 
 def test_only_rank_0_reports_progress(run):

@@ -9,6 +9,8 @@ from tests.report.computer import rows_of
 from tests.rigs.launch import launch
 from tests.training.example_runs import JOBS
 
+pytestmark = pytest.mark.slow  # on the way, DeepSpeed builds a host op
+
 REMEDIES = {
     "no libaio": "Install libaio-dev",
     "no compiler": "absent-g++ is not on PATH. Install g++",
