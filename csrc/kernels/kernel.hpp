@@ -16,7 +16,7 @@ namespace syclx = sycl::ext::oneapi::experimental;
 #ifdef DS_XPU_CPU_LAYOUT
 constexpr bool kCpuLayout = true;
 constexpr int kSubGroupSize = 1;
-#define DS_XPU_WORK_GROUP SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::work_group_size<1>))
+#define DS_XPU_WORK_GROUP [[sycl::reqd_work_group_size(1)]]
 #else
 // Every Xe GPU has this width. Left to choose, the compiler takes 32 on Max, and spills, or 8 on
 // Arc.
@@ -25,7 +25,8 @@ constexpr int kSubGroupSize = 1;
 #endif
 constexpr bool kCpuLayout = false;
 constexpr int kSubGroupSize = DS_XPU_SUB_GROUP_SIZE;
-#define DS_XPU_WORK_GROUP SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclx::sub_group_size<kSubGroupSize>))
+// An attribute, since icpx 2025 leaves the property of the same meaning out of the SPIR-V.
+#define DS_XPU_WORK_GROUP [[sycl::reqd_sub_group_size(kSubGroupSize)]]
 #endif
 
 // Declares kernel `name`, which hands the program's `Arguments` to the function given last.

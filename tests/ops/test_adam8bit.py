@@ -36,7 +36,8 @@ def step(params, grads, codes, scales, number=3, **changes):
 def assert_stepped(param, coded, before, **options):
     """The weights take the exact update, and each moment one of its two nearest codes."""
     exact_p, exact_m, exact_v = reference(before, **HYPER, **options)
-    assert_stored(param, exact_p)
+    # The GPU layout takes the hardware's rough root, which has 12 bits on a CPU with AVX2.
+    assert_stored(param, exact_p, slack=2**-10 * (exact_p - before[0]).abs())
     m, v = block_moments.decode(*(each.cpu() for each in coded), len(exact_p))
     scales = coded[1].cpu().repeat_interleave(128)[: len(exact_p)]
     v_step, m_step = 2.0 ** ((scales >> 8 & 0xFF) - 23), 2.0 ** ((scales & 0xFF) - 127)

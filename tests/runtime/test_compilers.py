@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from ds_xpu.runtime import compilers, programs
+from ds_xpu.runtime import cache, compilers, programs
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.install import Runtime, find_runtime
 from tests.rigs.launch import environment
+from tests.rigs.spirv import sub_group_sizes
 from tests.rigs.tools import REPO, TOOLS, require_path
 
 INSTALLER = ".ci/install-kernels.sh"
@@ -43,6 +44,10 @@ def test_kernels_match_cuda(generation, compiler, tmp_path):
     assert golden.returncode == 0, golden.stdout[-4000:] + golden.stderr[-2000:]
     built = {path.name.split("-")[1] for path in tmp_path.glob("*-gpu.spv")}
     assert built == {"adam", "lion", "lamb", "quantize", "dequantize", "quantized_reduction"}
+    # A CPU with AVX-512 picks 16 unasked, and so gives the right results either way.
+    for path in tmp_path.glob("*-gpu.spv"):
+        module = path.read_bytes()[: -2 * cache._DIGEST_SIZE]
+        assert sub_group_sizes(module) == {16}, path.name
 
 
 def test_an_old_runtime_without_icpx_says_what_to_install(monkeypatch, tmp_path):

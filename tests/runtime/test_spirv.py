@@ -6,6 +6,7 @@ from ds_xpu.ops.cases import cases_of
 from ds_xpu.runtime import spirv
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.programs import PROGRAMS, Program, build
+from tests.rigs.spirv import sub_group_sizes
 from tests.runtime.faulty_kernels import FAULTY
 
 CAPABILITY, FUNCTION, PARAMETER = 17, 54, 55
@@ -24,6 +25,11 @@ def has_doubles(module):
 @gpu_programs
 def test_has_no_doubles(program):
     assert not has_doubles(build(program))
+
+
+@gpu_programs
+def test_every_kernel_demands_sub_groups_of_16(program):
+    assert sub_group_sizes(build(program)) == {16}
 
 
 @pytest.mark.slow
