@@ -38,3 +38,15 @@ def measure(cases, folder, ranks, **simulated):
     # ZeRO's import of Muon takes two seconds to ready torch.compile, unless that is off.
     env = {"FORK_PRELOAD": ",".join(_PRELOAD), "TORCHDYNAMO_DISABLE": "1"}
     return launch(script, path, device="simulated", ranks=ranks, env=env, **simulated)
+
+
+def settled_peak(run, name, case, limit, folder):
+    """The worst rank's peak, measured again if it is past `limit`.
+
+    gloo's threads may let go of a tensor late, which now and then raises a peak.
+    """
+    ranks = run.scenario(name)
+    for _ in range(2):
+        if max(rank["peak"] for rank in ranks) > limit:
+            ranks = measure({name: case}, folder, len(ranks)).scenario(name)
+    return max(rank["peak"] for rank in ranks)

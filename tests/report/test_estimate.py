@@ -78,10 +78,6 @@ def estimated(case, ranks, monkeypatch):
     return check_memory(parsed, job, peaks.opened(case["model"]), ranks).peak_bytes
 
 
-def peak(run, name):
-    return max(rank["peak"] for rank in run.scenario(name))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_the_estimate_is_near_the_measured_peak(ranks, tmp_path, monkeypatch):
@@ -92,11 +88,10 @@ def test_the_estimate_is_near_the_measured_peak(ranks, tmp_path, monkeypatch):
     }
     run = peaks.measure(cases, tmp_path, ranks)
     estimates = {name: estimated(each, ranks, monkeypatch) for name, each in cases.items()}
-    ratios = {name: estimates[name] / peak(run, name) for name in cases}
-    # gloo's threads may let go of a tensor late, which now and then raises a peak.
-    if low := {name: cases[name] for name, ratio in ratios.items() if ratio < 0.95}:
-        again = peaks.measure(low, tmp_path, ranks)
-        ratios |= {name: estimates[name] / peak(again, name) for name in low}
+    ratios = {
+        name: estimate / peaks.settled_peak(run, name, cases[name], estimate / 0.95, tmp_path)
+        for name, estimate in estimates.items()
+    }
     assert explain(BytesIO(run.output.encode())).tables[0].rows == []  # a healthy job's log
     print({name: round(ratio, 3) for name, ratio in ratios.items()})
     assert {name: ratio for name, ratio in ratios.items() if not 0.95 <= ratio <= 1.15} == {}

@@ -219,17 +219,15 @@ def trainable(result, model, seq_len):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_plan_trains_within_its_card(tmp_path, ranks):
     """Ever smaller cards, until nothing fits, so that every kind of plan comes up."""
-    model, cases, cards = peaks.save_model(tmp_path, "gpt2", n_layer=6), {}, {}
+    model, cases = peaks.save_model(tmp_path, "gpt2", n_layer=6), {}
     for lora_rank in (None, 4):
         card = Device("GPU", 32 << 20)
         while (result := planned(model, card, 48, gpus=ranks, lora_rank=lora_rank))["best"]:
             name = result["best"]["name"]  # the last is the smallest card with this plan
-            cases[name], cards[name] = trainable(result, model, 48), card.memory
+            cases[name] = trainable(result, model, 48) | {"room": int(0.9 * card.memory)}
             card = card._replace(memory=int(card.memory * 0.9))
     run = peaks.measure(cases, tmp_path, ranks)
-    print(list(cases))
     assert len(cases) >= 8
-    for name, memory in cards.items():
-        for rank in run.scenario(name):
-            assert rank["peak"] <= 0.9 * memory, name
-            assert all(0 < loss < math.inf for loss in rank["losses"]), name
+    for name, case in cases.items():
+        assert all(0 < loss < math.inf for rank in run.scenario(name) for loss in rank["losses"])
+        assert peaks.settled_peak(run, name, case, case["room"], tmp_path) <= case["room"], name

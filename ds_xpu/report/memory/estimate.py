@@ -71,13 +71,17 @@ def _passes(timeline: Timeline, traffic: Traffic) -> tuple[Peak, int]:
         unpacking = 0
         if event == "gradient":
             gradients.add(places[0])
+            if gathering:
+                gathering.drop_saved(places)
         elif event == "end":
             gradients.finish()
         elif gathering and event == "fetch":
             unpacking = gathering.fetch(places) * traffic.weight
+        elif gathering and event == "recomputed":
+            gathering.release_recomputed(places)
         elif gathering:
             gathering.release(places)
-        whole = (gathering.elements + gathering.in_buffers) * traffic.weight if gathering else 0
+        whole = gathering.held * traffic.weight if gathering else 0
         during = gradients.spike[0], gradients.spike[1] + whole + unpacking
         for live, (held, buckets) in ((peak, before), (now, during)):
             if sum(live) + held + buckets > most:
@@ -121,5 +125,10 @@ def _start(layout: Layout, state: State, weights: float, device_memory: int | No
         moments.append(Peak(weights + traffic.weight * state.partition, 0, master))
         flattening = weights + traffic.weight * state.trainable
         if not device_memory or flattening <= device_memory:  # else it goes through the host
+            moments.append(Peak(flattening))
+    if traffic.stage == 3 and not traffic.weights_home:
+        # Likewise from DeepSpeed 0.20.4 on. It recovers if the room runs out, so this fails no job.
+        flattening = weights + traffic.weight * state.partition
+        if not device_memory or flattening <= USABLE_SHARE * device_memory:
             moments.append(Peak(flattening))
     return max(moments, key=sum)

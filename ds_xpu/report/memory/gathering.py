@@ -33,7 +33,13 @@ class Gathering:
         self._turn = self._prefetched_to = 0
         self._whole: set[int] = set()
         self._batches: dict[int, _Batch] = {}
+        self._saved: set[int] = set()
         self.elements = self.in_buffers = 0
+
+    @property
+    def held(self) -> int:
+        """Elements on the device, with the copies that ZeRO does not count."""
+        return self.elements + self.in_buffers + sum(self._sizes[place] for place in self._saved)
 
     def fetch(self, places: tuple[int, ...]) -> int:
         """Returns the elements of buffers that this fetch is the last to need."""
@@ -69,6 +75,14 @@ class Gathering:
             if place in self._whole and not self._is_wanted_soon(place):
                 self._whole.remove(place)
                 self.elements -= self._sizes[place]
+
+    def release_recomputed(self, places: tuple[int, ...]) -> None:
+        """A checkpoint has saved these weights for their backward, which will gather them anew."""
+        self.release(places)
+        self._saved.update(set(places) - self._whole)
+
+    def drop_saved(self, places: tuple[int, ...]) -> None:
+        self._saved.difference_update(places)
 
     def _gather(self, places: list[int]) -> None:
         self._whole.update(places)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-Event = Literal["fetch", "release", "gradient", "end"]
+Event = Literal["fetch", "release", "recomputed", "gradient", "end"]
 _FORWARD: tuple[Event, ...] = ("fetch", "release")
 _BACKWARD: tuple[Event, ...] = ("fetch", "gradient", "release")
 _TENSORS_WITHOUT_A_MODEL = 200

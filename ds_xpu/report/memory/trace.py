@@ -133,7 +133,7 @@ class _Tracer:
     def _after_forward(self, places: tuple[int, ...], _: Any, __: Any, output: Any) -> None:
         # ZeRO-3 keeps the frozen weights that a checkpoint recomputes with, for their backward.
         if not self._in_backward or self._parameters[places[0]].requires_grad:
-            self._note("release", places)
+            self._note("recomputed" if self._in_backward else "release", places)
         output = output[0] if isinstance(output, tuple) else output
         if not self._in_backward and getattr(output, "requires_grad", False):
             output.register_hook(lambda _: self._fetch_for_backward(places))

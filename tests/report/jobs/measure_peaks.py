@@ -1,7 +1,7 @@
 """Trains each case of a JSON file for a few steps, and reports the device's peak memory.
 
 A case has a `model` (the path of a config.json), a DeepSpeed `config` without "auto", a `seq_len`,
-and perhaps `checkpointing`, `lora_rank`, `int8_base` and `fused`.
+and perhaps `checkpointing`, `lora_rank`, `int8_base`, `fused` and `room`, in bytes.
 """
 
 import gc
@@ -54,6 +54,9 @@ def measure(case):
     gc.collect()
     before = torch.accelerator.memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
+    if room := case.get("room"):  # DeepSpeed flattens weights on the device if it sees room there
+        limit = before + room
+        get_accelerator().available_memory = lambda *_: limit - torch.accelerator.memory_allocated()
     model, settings = build(case)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     engine, *_ = deepspeed.initialize(model=model, model_parameters=trained, config=case["config"])
