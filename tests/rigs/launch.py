@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.rigs import simulated_xpu
+from tests.rigs import cpu_builds, simulated_xpu
 from tests.rigs.tools import REPO, TOOLS
 from tests.rigs.worker import RESULTS_VARIABLE
 
@@ -83,6 +83,7 @@ def environment(device, devices=2, **simulated):
     if "CXX" not in variables:
         variables["CXX"] = str(Path(__file__).with_name("quick-g++"))
         variables["TORCH_EXTENSIONS_DIR"] = str(TOOLS / f"torch_extensions-{version('torch')}")
+    variables |= cpu_builds.environment()
     if device == "host":
         return variables | {"DS_XPU_HOST_DEVICES": str(devices)}
     if device == "stock":

@@ -8,6 +8,7 @@ import pytest
 
 from ds_xpu import settings
 from ds_xpu.runtime.programs import PROGRAMS, build
+from tests.rigs import cpu_builds
 from tests.rigs.launch import launch
 
 SET_MEANWHILE = """
@@ -28,7 +29,8 @@ def cache(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(cache):
     job = Path(__file__).parent / "jobs" / "surroundings.py"
-    return launch(job, ranks=1, launcher="python", env={"DS_XPU_CACHE": str(cache)})
+    env = {"DS_XPU_CACHE": str(cache), **cpu_builds.OFF}  # the driver's compiler must run too
+    return launch(job, ranks=1, launcher="python", env=env)
 
 
 def test_every_signal_handler_survives_the_first_kernel(run):

@@ -3,6 +3,7 @@
 import inspect
 import os
 from functools import partial
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -47,6 +48,11 @@ def missing_op():
         return "forgiven"
 
 
+def without_libaio(probe):
+    with patch.dict(os.environ, CFLAGS="-nostdinc"):
+        return probe()
+
+
 def hybrid_engine():
     torch.manual_seed(0)
     config = {
@@ -87,8 +93,8 @@ run_scenarios(
         "hybrid engine": hybrid_engine,
         "fused_glu": lambda: segment_ki.apply_segment_ki(torch.nn.Linear(2, 2))["backend"],
         "custom collective": custom_collective,
-        "converter's aio": aio_io.available,
-        "fast checksum": lambda: zip_plan._fast_crc() is not None,
+        "converter's aio": partial(without_libaio, aio_io.available),
+        "fast checksum": partial(without_libaio, zip_plan._fast_crc),
         "ccl": ccl.build_ccl_op,
         "shared memory": build_shm_op,
         "flash attention": flash_attention,
