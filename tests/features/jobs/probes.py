@@ -3,6 +3,7 @@
 import inspect
 import os
 from functools import partial
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import deepspeed
@@ -48,8 +49,9 @@ def missing_op():
         return "forgiven"
 
 
-def without_libaio(probe):
-    with patch.dict(os.environ, CFLAGS="-nostdinc"):
+def without_a_compiler(probe):
+    # A build that fails must not disturb those of the other tests.
+    with TemporaryDirectory() as own, patch.dict(os.environ, CXX="false", TORCH_EXTENSIONS_DIR=own):
         return probe()
 
 
@@ -93,8 +95,8 @@ run_scenarios(
         "hybrid engine": hybrid_engine,
         "fused_glu": lambda: segment_ki.apply_segment_ki(torch.nn.Linear(2, 2))["backend"],
         "custom collective": custom_collective,
-        "converter's aio": partial(without_libaio, aio_io.available),
-        "fast checksum": partial(without_libaio, zip_plan._fast_crc),
+        "converter's aio": partial(without_a_compiler, aio_io.available),
+        "fast checksum": partial(without_a_compiler, zip_plan._fast_crc),
         "ccl": ccl.build_ccl_op,
         "shared memory": build_shm_op,
         "flash attention": flash_attention,
