@@ -88,10 +88,12 @@ def test_the_gpu_layout_draws_the_fallbacks_noise(gpu_layout, request, size):
     assert (rows != ops.fp_quantize(x, **options)).float().mean() < 0.002
 
 
+@every_format
 @pytest.mark.parametrize("dtype", FLOATS[:2])
-def test_other_dtypes(running, dtype):
-    with running("fp_dequantize"):
-        assert_round_trip(spread_out(9, 264, dtype=dtype), "e5m2")
+def test_other_dtypes(running, dtype, format):
+    for group_size in (64, 20008):  # one that fits in registers, and one that is streamed
+        with running("fp_dequantize"):
+            assert_round_trip(spread_out(3, group_size, dtype=dtype), format)
 
 
 def test_ties_round_away_from_zero(running):

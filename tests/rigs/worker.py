@@ -1,5 +1,6 @@
 """The script's side of `tests.rigs.launch`: sending results back, and running many scenarios."""
 
+import gc
 import json
 import os
 import sys
@@ -24,6 +25,7 @@ def run_scenarios(scenarios):
 
     A scenario that raises on every rank fails alone, and the next one runs.
     """
+    gc.freeze()  # DeepSpeed collects often, and each pass would walk every imported module
     outcomes = {}
     for name, scenario in scenarios.items():
         started = time.monotonic()

@@ -1,6 +1,8 @@
 // An OpenCL layer. SPIR-V that the CPU driver has built before is loaded as a binary.
 #define CL_TARGET_OPENCL_VERSION 300
 #include <CL/cl_layer.h>
+#include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -8,6 +10,7 @@
 #include <fstream>
 #include <iterator>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -15,6 +18,7 @@ const cl_icd_dispatch* below;
 // A program is created and built in one thread.
 thread_local cl_program unbuilt;
 thread_local std::string its_entry;
+thread_local int its_lock = -1;
 
 // Empty where nothing is to be cached.
 std::string entry_for(cl_device_id device, std::string spirv) {
@@ -42,6 +46,10 @@ cl_program create(cl_context context, const void* spirv, size_t size, cl_int* st
   cl_device_id device = nullptr;
   below->clGetContextInfo(context, CL_CONTEXT_DEVICES, sizeof device, &device, nullptr);
   its_entry = entry_for(device, {static_cast<const char*>(spirv), size});
+  if (!its_entry.empty()) {  // one rank builds, and the others wait for its result
+    its_lock = open((its_entry + ".lock").c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0644);
+    flock(its_lock, LOCK_EX);
+  }
   std::ifstream file(its_entry, std::ios::binary);
   if (!file) return unbuilt = below->clCreateProgramWithIL(context, spirv, size, status);
 
@@ -57,6 +65,7 @@ cl_int build(cl_program program, cl_uint count, const cl_device_id* devices, con
   const cl_int status = below->clBuildProgram(program, count, devices, options, notify, data);
   if (status == CL_SUCCESS && program == unbuilt && !its_entry.empty()) store(program, its_entry);
   unbuilt = nullptr;
+  close(std::exchange(its_lock, -1));
   return status;
 }
 }  // namespace
