@@ -29,6 +29,6 @@ RELIES_ON = {
     f"{_BASE}_configure_master_weights": "f952263459a0",
     f"{_BASE}load_hp_checkpoint_state_from_checkpoint_dir": "acaad5c395f6 46bb888f5536",
     f"{_ZERO12}_relink_hp_params_optimizer_state": "d666ea8a8738",
-    f"{_ZERO3}load_hp_checkpoint_state_from_checkpoint_dir_stage3": ("37531014d583 f969c9601822"),
+    f"{_ZERO3}load_hp_checkpoint_state_from_checkpoint_dir_stage3": "37531014d583 f969c9601822",
     f"{_FRAGMENT}tensor_fragment": "d4c58ad694ee",
 }

@@ -1,6 +1,5 @@
 """Fits a small model with each of Lightning's packages. The argument is a JSON list of cases."""
 
-import gc
 import json
 import os
 import sys
@@ -143,5 +142,4 @@ def fit(package_name, strategy, precision, devices=DEVICES):
     }
 
 
-gc.freeze()  # DeepSpeed collects often, and each pass would walk all of Lightning
 run_scenarios({str(case): partial(fit, *case) for case in json.loads(sys.argv[1])})

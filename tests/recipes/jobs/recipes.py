@@ -1,6 +1,5 @@
 """Runs scripts of examples/recipes. The last argument is a JSON {name: [script, argument, ...]}."""
 
-import gc
 import io
 import json
 import os
@@ -78,5 +77,4 @@ if __name__ == "__main__":
     trainer.DEFAULT_CALLBACKS.append(Watch)
     deepspeed.init_distributed()
     # DeepSpeed collects garbage often, and each pass would walk everything imported so far.
-    gc.freeze()
     run_scenarios({name: partial(run, *words) for name, words in plan.items()})
