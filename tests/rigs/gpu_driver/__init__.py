@@ -4,17 +4,13 @@ In this mode the driver describes a chosen GPU, compiles for it and accepts ever
 It executes nothing, so it shows what a card would be asked to do and never what it would compute.
 """
 
-import hashlib
 import sys
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
-from filelock import FileLock
-
-from ds_xpu.runtime.processes import run_tool
-from tests.rigs.tools import TOOLS, require_path
+from tests.rigs.tools import TOOLS, require_path, shared_library
 
 LIBRARY_VARIABLE = "GPU_DRIVER_RIG"
 # The driver's name for each, and its slices, cores in a slice and engines in a core.
@@ -71,13 +67,8 @@ def _work_folder():
 def _build_library():
     pinned_runtime()
     source = _HERE / "queue.cpp"
-    library = _work_folder() / f"{hashlib.sha256(source.read_bytes()).hexdigest()[:16]}.so"
     includes = [_RUNTIME / "include", _RUNTIME / "include/sycl", _DRIVER / "include"]
-    command = ["g++", "-std=c++20", "-w", "-shared", "-fPIC", *(f"-I{i}" for i in includes), source]
-    command += [_RUNTIME / "lib/libsycl.so.9", _LIBRARIES / "libze_loader.so.1"]
-    with FileLock(library.with_suffix(".lock")):
-        if not library.exists():
-            unfinished = library.with_suffix(".part")
-            run_tool("g++", [*command, f"-Wl,-rpath,{_RUNTIME / 'lib'}", "-o", unfinished])
-            unfinished.rename(library)
-    return library
+    arguments = ["-w", *(f"-I{folder}" for folder in includes), source]
+    arguments += [_RUNTIME / "lib/libsycl.so.9", _LIBRARIES / "libze_loader.so.1"]
+    arguments.append(f"-Wl,-rpath,{_RUNTIME / 'lib'}")
+    return shared_library("gpu_driver_queue", arguments, source.read_text())
