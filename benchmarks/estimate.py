@@ -15,7 +15,7 @@ import torch
 from benchmarks import whole_step
 from benchmarks.case import Figures
 from benchmarks.engines import config, engine_for, free_memory
-from ds_xpu.report.findings import GIB
+from ds_xpu.commands.findings import GIB
 
 _STEPS = 3  # the moments exist, and ZeRO-3 prefetches, only from the second
 

@@ -7,8 +7,9 @@ from types import ModuleType
 from typing import Literal
 
 from ds_xpu import settings
-from ds_xpu.cluster import defaults, devices, legacy, pci, rank
-from ds_xpu.cluster.collectives import library_variables
+from ds_xpu.hardware import devices, pci
+from ds_xpu.launch import defaults, legacy, rank
+from ds_xpu.launch.collectives import library_variables
 
 
 @dataclass(frozen=True)

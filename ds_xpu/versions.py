@@ -1,4 +1,4 @@
-"""The DeepSpeed releases that ds_xpu is tested on. pyproject.toml states them, and this reads it."""
+"""The DeepSpeed releases that ds_xpu is tested on. pyproject.toml states them."""
 
 from functools import cache
 from importlib import metadata

@@ -24,7 +24,7 @@ make_venv() {
 
 suitable_build() {
   "$python" -c '
-from ds_xpu.cluster.pci import intel_gpus
+from ds_xpu.hardware.pci import intel_gpus
 print("xpu" if any(gpu.suits_torch for gpu in intel_gpus()) else "cpu")'
 }
 

@@ -4,8 +4,9 @@ import torch
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
 from ds_xpu.accelerator.shared import SharedAccelerator
-from ds_xpu.cluster import devices, rank
-from ds_xpu.cluster.placement import Placement
+from ds_xpu.hardware import devices
+from ds_xpu.launch import rank
+from ds_xpu.launch.placement import Placement
 
 
 class HostAccelerator(SharedAccelerator, CPU_Accelerator):

@@ -12,11 +12,11 @@ import torch
 from deepspeed.accelerator.abstract_accelerator import DeepSpeedAccelerator
 
 from ds_xpu.accelerator.ranges import RANGES
-from ds_xpu.cluster import defaults, rank
-from ds_xpu.cluster.devices import Devices
-from ds_xpu.cluster.forwarding import forwarded
-from ds_xpu.cluster.masks import MASK
-from ds_xpu.cluster.placement import Placement
+from ds_xpu.hardware.devices import Devices
+from ds_xpu.hardware.masks import MASK
+from ds_xpu.launch import defaults, rank
+from ds_xpu.launch.forwarding import forwarded
+from ds_xpu.launch.placement import Placement
 
 # The runner deletes the first variable that we name and misreads its value, so this one stands in
 # front of the user's mask.

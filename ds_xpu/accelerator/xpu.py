@@ -8,9 +8,10 @@ from deepspeed.accelerator.xpu_accelerator import XPU_Accelerator
 
 from ds_xpu import triton_support
 from ds_xpu.accelerator.shared import SharedAccelerator
-from ds_xpu.cluster import devices, rank
-from ds_xpu.cluster.collectives import choose_backend
-from ds_xpu.cluster.placement import Placement
+from ds_xpu.hardware import devices
+from ds_xpu.launch import rank
+from ds_xpu.launch.collectives import choose_backend
+from ds_xpu.launch.placement import Placement
 
 
 class XpuAccelerator(SharedAccelerator, XPU_Accelerator):

@@ -3,7 +3,7 @@
 import torch
 
 from ds_xpu.activation import choose
-from ds_xpu.cluster.devices import host_devices
+from ds_xpu.hardware.devices import host_devices
 
 
 def device_type() -> str:

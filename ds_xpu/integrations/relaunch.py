@@ -5,8 +5,8 @@ import sys
 import uuid
 import warnings
 
-from ds_xpu.cluster.rank import current_placement
 from ds_xpu.integrations.devices import device_count
+from ds_xpu.launch.rank import current_placement
 
 # Neither Lightning's own launcher nor `accelerate launch` with one process sets RANK.
 _LAUNCHER_VARIABLES = ("LOCAL_RANK", "ACCELERATE_DYNAMO_BACKEND")

@@ -10,7 +10,7 @@ import os
 from contextlib import suppress
 
 from ds_xpu.activation import asked_for
-from ds_xpu.cluster.rank import current_placement
+from ds_xpu.launch.rank import current_placement
 from ds_xpu.patches import Patch
 
 _USE_CPU = "ACCELERATE_USE_CPU"

@@ -13,7 +13,7 @@ from functools import wraps
 from typing import Any
 
 from ds_xpu import activation
-from ds_xpu.cluster.rank import current_placement
+from ds_xpu.launch.rank import current_placement
 from ds_xpu.patches import Patch, swapped
 
 _LOOPBACK = "127.0.0.1"

@@ -18,7 +18,7 @@ def _supervise_deepspeed() -> None:
     # The launcher runs as `python -m`, so it is not yet loaded, and never is under its own name.
     if sys.argv[0] != "-m" or sys.orig_argv[-len(sys.argv)] != "deepspeed.launcher.launch":
         return
-    from ds_xpu.cluster.supervisor import Supervisor
+    from ds_xpu.launch.supervisor import Supervisor
 
     supervisor = Supervisor("CROSS_RANK", "CROSS_SIZE")
     subprocess.Popen = supervisor.popen_class()  # type: ignore[misc, assignment]
@@ -34,7 +34,7 @@ def _supervise_torchrun() -> None:
         elastic = config.max_restarts or config.min_nodes != config.max_nodes
         if elastic or not activation.choose().kind:  # an elastic job outlives its ranks
             return stock_launch(config, *args, **kwargs)
-        from ds_xpu.cluster.supervisor import Supervisor
+        from ds_xpu.launch.supervisor import Supervisor
 
         supervisor = Supervisor("GROUP_RANK", "GROUP_WORLD_SIZE")
         try:

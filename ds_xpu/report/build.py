@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from ds_xpu import settings
-from ds_xpu.report.children import Probe, run_probe
-from ds_xpu.report.findings import Check, Report, Table, count, fix
+from ds_xpu.commands.children import Probe, run_probe
+from ds_xpu.commands.findings import Check, Report, Table, count, fix
 from ds_xpu.runtime.programs import Program
 
 

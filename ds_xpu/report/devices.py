@@ -3,13 +3,13 @@
 import os
 from typing import Any
 
-from ds_xpu.cluster import masks
-from ds_xpu.cluster.pci import Gpu
-from ds_xpu.cluster.selector import SELECTOR
+from ds_xpu.commands.child import Facts
+from ds_xpu.commands.findings import GIB, Table
+from ds_xpu.hardware import masks
+from ds_xpu.hardware.pci import Gpu
+from ds_xpu.hardware.selector import SELECTOR
 from ds_xpu.report.checks.filters import selected_devices
-from ds_xpu.report.findings import GIB, Table
 from ds_xpu.report.machine import Machine, host_devices
-from ds_xpu.report.probes import Facts
 
 _Row = dict[str, Any]
 

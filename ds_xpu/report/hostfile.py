@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from io import StringIO
 from itertools import islice
 
-from ds_xpu.report.commands import Command, add_file_argument, file_name, read_file
-from ds_xpu.report.findings import Check, Report, Table, count, fix
-from ds_xpu.report.text_file import check_encoding, remove_bom
+from ds_xpu.commands.arguments import Command, add_file_argument, file_name, read_file
+from ds_xpu.commands.findings import Check, Report, Table, count, fix
+from ds_xpu.commands.text_file import check_encoding, remove_bom
 
 # DeepSpeed's own pattern. Its parser stops at the first fault and gives no line number, and
 # importing it takes seconds, so a test holds the two together instead.

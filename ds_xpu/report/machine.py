@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from ds_xpu import settings
-from ds_xpu.cluster import masks, pci
-from ds_xpu.report.children import Outcome, Probe, run_probes
-from ds_xpu.report.probes import Facts
+from ds_xpu.commands.child import Facts
+from ds_xpu.commands.children import Outcome, Probe, run_probes
+from ds_xpu.hardware import masks, pci
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.install import find_runtime
 

@@ -1,9 +1,9 @@
 """The report on a machine: its checks, its devices, DeepSpeed's ops and our patches."""
 
+from ds_xpu.commands.findings import Report, Table, count
 from ds_xpu.op_builder.support import OPS, Op
 from ds_xpu.report.checks import judge
 from ds_xpu.report.devices import device_table
-from ds_xpu.report.findings import Report, Table, count
 from ds_xpu.report.machine import Machine, host_devices
 
 

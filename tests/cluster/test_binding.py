@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from ds_xpu.cluster import binding, pci
-from ds_xpu.cluster.masks import HIERARCHY, MASK
+from ds_xpu.hardware import pci
+from ds_xpu.hardware.masks import HIERARCHY, MASK
+from ds_xpu.launch import binding
 from tests.cluster import sysfs
 from tests.rigs.launch import launch
 
@@ -81,7 +82,7 @@ def test_a_rank_whose_card_cannot_be_found_says_so_and_stays_unbound(tmp_path):
 def test_a_task_that_may_be_a_launcher_does_not_bind_itself(tmp_path, tasks_here, tries):
     script = tmp_path / "start_xpu.py"
     script.write_text(
-        "import torch, ds_xpu.cluster.binding as binding\n"
+        "import torch, ds_xpu.launch.binding as binding\n"
         "binding.reachable_gpus = list\n"
         "torch.xpu.init()\n"
     )

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from ds_xpu.cluster import hazards, rank
-from ds_xpu.cluster.collectives import BACKEND, choose_backend, transport_variables
-from ds_xpu.cluster.placement import Placement
+from ds_xpu.launch import hazards, rank
+from ds_xpu.launch.collectives import BACKEND, choose_backend, transport_variables
+from ds_xpu.launch.placement import Placement
 from tests.rigs.tools import REPO
 
 ONE_NODE = Placement("torch", 1, 3, 1, 3)

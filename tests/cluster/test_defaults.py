@@ -1,4 +1,4 @@
-from ds_xpu.cluster.defaults import given, provide
+from ds_xpu.launch.defaults import given, provide
 
 
 def test_what_the_site_set_wins(environ):

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ds_xpu.cluster import devices, pci
-from ds_xpu.cluster.devices import DeviceError
-from ds_xpu.cluster.masks import HIERARCHY, MASK, PCI_ORDER
-from ds_xpu.cluster.selector import SELECTOR
+from ds_xpu.hardware import devices, pci
+from ds_xpu.hardware.devices import DeviceError
+from ds_xpu.hardware.masks import HIERARCHY, MASK, PCI_ORDER
+from ds_xpu.hardware.selector import SELECTOR
 from tests.cluster import sysfs
 
 

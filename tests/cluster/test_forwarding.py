@@ -1,8 +1,8 @@
 import pytest
 
 from ds_xpu import settings
-from ds_xpu.cluster.forwarding import forwarded
-from ds_xpu.cluster.selector import SELECTOR
+from ds_xpu.hardware.selector import SELECTOR
+from ds_xpu.launch.forwarding import forwarded
 from ds_xpu.patches.frame import registry
 
 

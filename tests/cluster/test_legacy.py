@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from ds_xpu.cluster import legacy
-from ds_xpu.cluster.legacy import BINDINGS, IPEX
+from ds_xpu.launch import legacy
+from ds_xpu.launch.legacy import BINDINGS, IPEX
 from tests.rigs.launch import environment, launch
 from tests.rigs.tools import TOOLS, require_path
 

@@ -1,7 +1,7 @@
 import pytest
 
-from ds_xpu.cluster.masks import HIERARCHY, hierarchy, masked_devices, parse_mask
-from ds_xpu.cluster.pci import intel_gpus
+from ds_xpu.hardware.masks import HIERARCHY, hierarchy, masked_devices, parse_mask
+from ds_xpu.hardware.pci import intel_gpus
 from tests.cluster import sysfs
 
 EIGHT_MAX_1550 = [2] * 8

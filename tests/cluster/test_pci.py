@@ -1,4 +1,4 @@
-from ds_xpu.cluster.pci import intel_gpus
+from ds_xpu.hardware.pci import intel_gpus
 from tests.cluster import sysfs
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ds_xpu.cluster.placement import Placement, find_placement, rendezvous_variables
+from ds_xpu.launch.placement import Placement, find_placement, rendezvous_variables
 
 
 def variables(text):

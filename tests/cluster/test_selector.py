@@ -1,6 +1,6 @@
 import pytest
 
-from ds_xpu.cluster.selector import parse_selector, selected, without_numbers
+from ds_xpu.hardware.selector import parse_selector, selected, without_numbers
 
 
 @pytest.mark.parametrize(

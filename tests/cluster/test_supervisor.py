@@ -8,13 +8,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from ds_xpu.cluster.lifeline import Node
+from ds_xpu.launch.lifeline import Node
 from tests.cluster.nodes import wait_until
 from tests.rigs.launch import LOOPBACK, free_port
 
 LAUNCHER = """
 import atexit, json, os, signal, sys, time
-from ds_xpu.cluster import supervisor
+from ds_xpu.launch import supervisor
 
 def stop(*_):
     for rank in ranks:

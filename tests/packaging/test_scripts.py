@@ -50,7 +50,7 @@ def pip_calls(fresh, checkout):
     """Runs install.sh on a made-up machine, and returns what it told pip to install."""
     (fresh.packages / "borrowed.pth").unlink()
     (checkout / "pip.py").write_text(RECORDING_PIP)
-    pci = checkout / "ds_xpu/cluster/pci.py"
+    pci = checkout / "ds_xpu/hardware/pci.py"
     assert 'Path("/sys")' in pci.read_text()
     pci.write_text(pci.read_text().replace('Path("/sys")', 'Path("sys")'))
 

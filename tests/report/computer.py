@@ -9,10 +9,10 @@ import os
 import pwd
 from dataclasses import replace
 
+from ds_xpu.commands.children import Outcome, run_probes
+from ds_xpu.commands.findings import GIB
 from ds_xpu.report.checks import judge
 from ds_xpu.report.checks.filters import selected_devices
-from ds_xpu.report.children import Outcome, run_probes
-from ds_xpu.report.findings import GIB
 from ds_xpu.report.machine import Machine, planned_probes
 from ds_xpu.report.overview import overview
 from tests.rigs import level_zero

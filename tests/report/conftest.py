@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ds_xpu.report.cli import main
+from ds_xpu.cli import main
 from tests.report.computer import Computer
 from tests.rigs import level_zero
 

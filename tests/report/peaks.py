@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ds_xpu.report.memory import open_model
+from ds_xpu.planner.memory import open_model
 from tests.rigs.launch import launch
 
 _WIDTHS = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3}

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from ds_xpu import settings
-from ds_xpu.cluster import masks
-from ds_xpu.report.cli import main
+from ds_xpu.cli import main
+from ds_xpu.commands.redaction import redact
+from ds_xpu.hardware import masks
 from ds_xpu.report.explain import BLOCK_SIZE, explain
 from ds_xpu.report.explain.catalog import clues, signatures, tomllib
 from ds_xpu.report.explain.result_codes import name_numbers
-from ds_xpu.report.redaction import redact
 from tests.rigs.tools import TOOLS, require_path
 
 LOGS = Path(__file__).with_name("logs")

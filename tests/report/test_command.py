@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ds_xpu.report.cli import main
+from ds_xpu.cli import main
 from tests.rigs import launch
 
 COMMAND = str(Path(sys.executable).with_name("ds_xpu_report"))

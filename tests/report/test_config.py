@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from ds_xpu.report.config.job import Job
-from ds_xpu.report.config.job import device as card
-from ds_xpu.report.config.source import read_config
-from ds_xpu.report.findings import GIB, Check
+from ds_xpu.commands.findings import GIB, Check
+from ds_xpu.planner.config.job import Job
+from ds_xpu.planner.config.job import device as card
+from ds_xpu.planner.config.source import read_config
 from tests.report.peaks import as_in_a_probe  # noqa: F401
 from tests.rigs.tools import REPO
 
@@ -47,11 +47,11 @@ TRAINER = {
 def no_trial(monkeypatch):
     """A trial forks, which is for a fresh process: see test_config_trial.py."""
     passed = Check("config.trial", "ok", "")
-    monkeypatch.setattr("ds_xpu.report.config.judge.try_config", lambda *_: passed)
+    monkeypatch.setattr("ds_xpu.planner.config.judge.try_config", lambda *_: passed)
 
 
 def judged(config, **job):
-    from ds_xpu.report.config.judge import judge
+    from ds_xpu.planner.config.judge import judge
 
     verdict = judge(config, Job(**job))
     return [check for check in verdict.checks if check.status in ("warn", "fail")], verdict.memory
@@ -161,7 +161,7 @@ def test_auto_is_filled_as_trainer_fills_it(tmp_path):
     from transformers import TrainingArguments
     from transformers.integrations import deepspeed
 
-    from ds_xpu.report.config.trainer import fill_auto
+    from ds_xpu.planner.config.trainer import fill_auto
 
     warmup = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
     config = copy.deepcopy(TRAINER)

@@ -21,7 +21,7 @@ lightning-accelerator
 
 
 def test_the_manual_explains_exactly_the_ids_that_exist():
-    source = "".join(path.read_text() for path in REPO.glob("ds_xpu/report/**/*.py"))
+    source = "".join(path.read_text() for path in REPO.glob("ds_xpu/**/*.py"))
     existing = set(re.findall(rf'"((?:{AREAS})\.[a-z-]+)"', source))
     existing = {name for name in existing if not name.startswith("log.")}
     manual = "".join(path.read_text() for path in REPO.glob("docs/*.md"))

@@ -4,7 +4,7 @@ from io import BytesIO
 
 import pytest
 
-from ds_xpu.report.config.job import Job
+from ds_xpu.planner.config.job import Job
 from ds_xpu.report.explain import explain
 from tests.report import peaks
 from tests.report.peaks import as_in_a_probe  # noqa: F401
@@ -67,8 +67,8 @@ FEATURES = {
 
 
 def estimated(case, ranks, monkeypatch):
-    from ds_xpu.report.config.memory import check_memory
-    from ds_xpu.report.config.parser import parse
+    from ds_xpu.planner.config.memory import check_memory
+    from ds_xpu.planner.config.parser import parse
 
     monkeypatch.setenv("DS_XPU_FUSED_STEP", str(int(case["fused"])))
     parsed, _ = parse(case["config"])

@@ -6,8 +6,8 @@ import tracemalloc
 
 import pytest
 
+from ds_xpu.commands.findings import UsageError
 from ds_xpu.report.explain import BLOCK_SIZE, explain, signatures
-from ds_xpu.report.findings import UsageError
 from tests.report.computer import rows_of
 
 ERROR = "RuntimeError: Can't initialize Level Zero Sysman"

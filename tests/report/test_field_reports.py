@@ -8,7 +8,7 @@ import os
 
 import pytest
 
-from ds_xpu.report.children import Outcome
+from ds_xpu.commands.children import Outcome
 from ds_xpu.report.explain import explain
 from ds_xpu.report.selftest.collectives import check_averages, run_ranks
 from tests.report.computer import TORCH, complaints

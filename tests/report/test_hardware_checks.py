@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import pytest
 
+from ds_xpu.commands.children import Outcome
+from ds_xpu.commands.findings import GIB
 from ds_xpu.report.checks import judge
-from ds_xpu.report.children import Outcome
-from ds_xpu.report.findings import GIB
 from tests.report.computer import ALCF, TORCH, check_of, complaints, rows_of, runtime_libraries
 from tests.rigs.level_zero import A770, B60, MAX_1550, METEOR_LAKE
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from ds_xpu.report.children import Outcome, Probe, run_probe
+from ds_xpu.commands.children import Outcome, Probe, run_probe
 from tests.report.computer import TORCH, check_of, complaints, rows_of
 from tests.rigs.level_zero import A770, MAX_1550
 

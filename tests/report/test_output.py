@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ds_xpu.report.redaction import redact
+from ds_xpu.commands.redaction import redact
 
 COMMAND = str(Path(sys.executable).with_name("ds_xpu_report"))
 SECRET = "hunter2hunter2"

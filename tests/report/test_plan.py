@@ -4,11 +4,11 @@ import shlex
 
 import pytest
 
-from ds_xpu.report.cli import main
-from ds_xpu.report.config.job import Device, Job, device
-from ds_xpu.report.findings import GIB, UsageError
-from ds_xpu.report.plan import launch
-from ds_xpu.report.plan.choices import Request
+from ds_xpu.cli import main
+from ds_xpu.commands.findings import GIB, UsageError
+from ds_xpu.planner.config.job import Device, Job, device
+from ds_xpu.planner.plan import launch
+from ds_xpu.planner.plan.choices import Request
 from tests.report import peaks
 from tests.report.peaks import as_in_a_probe  # noqa: F401
 from tests.rigs import simulated_xpu
@@ -36,7 +36,7 @@ def small(tmp_path_factory):
 
 
 def planned(model, card, seq_len=2048, micro_batch=1, host_gib=64, **job):
-    from ds_xpu.report.plan.answer import answer
+    from ds_xpu.planner.plan.answer import answer
 
     request = Request(Job(host_ram=int(host_gib * GIB), **job), card, seq_len, micro_batch, 1)
     result = answer(request, peaks.opened(model))
@@ -48,7 +48,7 @@ def planned(model, card, seq_len=2048, micro_batch=1, host_gib=64, **job):
 # What an H100 held beside the model state at the peak of the backward pass, in bytes a parameter.
 @pytest.mark.parametrize(("micro_batch", "measured"), [(1, 5.5), (4, 21.9)])
 def test_the_trace_matches_a_real_gpu(llama, micro_batch, measured):
-    from ds_xpu.report.memory.timeline import Workload
+    from ds_xpu.planner.memory.timeline import Workload
 
     timeline = peaks.opened(llama).trace(Workload(2048, micro_batch))
     most = max(sum(moment.peak) for moment in timeline.moments)
@@ -64,7 +64,7 @@ def test_the_trace_needs_no_dynamo_wrapper():
 
 @pytest.mark.parametrize("family", ["mixtral", "t5", "gemma2", "opt"])
 def test_other_kinds_of_model_are_traced(tmp_path, family):
-    from ds_xpu.report.memory.timeline import Workload
+    from ds_xpu.planner.memory.timeline import Workload
 
     path = peaks.save_model(tmp_path, family, num_hidden_layers=2, decoder_start_token_id=0)
     timeline = peaks.opened(path).trace(Workload(64, checkpointing=True))
@@ -209,7 +209,7 @@ def test_when_nothing_fits_it_draws_why_and_writes_nothing(small, tmp_path, caps
 
 
 def trainable(result, model, seq_len):
-    from ds_xpu.report.config.trainer import fill_auto
+    from ds_xpu.planner.config.trainer import fill_auto
 
     switches = {key: result["best"][key] for key in ("checkpointing", "lora_rank", "int8_base")}
     return {"model": model, "config": fill_auto(result["config"]), "seq_len": seq_len, **switches}

@@ -3,8 +3,8 @@ from unittest.mock import Mock
 import pytest
 
 from ds_xpu import settings
+from ds_xpu.commands.children import Outcome
 from ds_xpu.report.build import build_kernels
-from ds_xpu.report.children import Outcome
 from ds_xpu.report.selftest import check_kernels
 from ds_xpu.report.selftest.collectives import check_sums, run_ranks
 from ds_xpu.runtime import spirv

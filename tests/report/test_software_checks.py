@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from ds_xpu.commands.children import Outcome, Probe, run_probe
 from ds_xpu.report.checks import compilers
-from ds_xpu.report.children import Outcome, Probe, run_probe
 from tests.report.computer import TORCH, check_of, complaints, rows_of
 from tests.rigs import gpu_driver
 from tests.rigs.level_zero import A770, B60, MAX_1550, METEOR_LAKE

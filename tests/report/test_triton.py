@@ -3,7 +3,7 @@
 import pytest
 
 from ds_xpu import triton_support
-from ds_xpu.report.children import Outcome, Probe, run_probe
+from ds_xpu.commands.children import Outcome, Probe, run_probe
 from ds_xpu.report.selftest.triton import check_compiled, try_triton
 from tests.report.computer import check_of, complaints
 from tests.rigs.level_zero import A770

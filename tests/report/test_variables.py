@@ -5,10 +5,10 @@ import re
 import pytest
 
 from ds_xpu import settings
-from ds_xpu.cluster.forwarding import forwarded
+from ds_xpu.commands.children import Outcome
+from ds_xpu.launch.forwarding import forwarded
 from ds_xpu.patches.frame import registry
 from ds_xpu.report.checks import variables
-from ds_xpu.report.children import Outcome
 from ds_xpu.report.machine import Machine
 from ds_xpu.report.selftest import collectives
 from tests.report.computer import ALCF

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ds_xpu.cluster import models
-from ds_xpu.cluster.masks import HIERARCHIES, HIERARCHY, MASK, masked_devices
-from ds_xpu.cluster.selector import SELECTOR, selected
-from ds_xpu.report.children import Probe, run_probe
+from ds_xpu.commands.children import Probe, run_probe
+from ds_xpu.hardware import cards
+from ds_xpu.hardware.masks import HIERARCHIES, HIERARCHY, MASK, masked_devices
+from ds_xpu.hardware.selector import SELECTOR, selected
 from tests.rigs import gpu_driver
 
 pytestmark = pytest.mark.slow
@@ -102,7 +102,7 @@ def test_the_reports_probes_and_the_models_record_agree_with_the_driver(gpu):
     outcome = probe_level_zero(gpu, 1, {})
     assert outcome.problem == "" and len(outcome.facts["devices"]) == CARDS
     device = outcome.facts["devices"][0]
-    family = models.by_id(int.from_bytes(bytes.fromhex(device["uuid"])[2:4], "little")).family
+    family = cards.by_id(int.from_bytes(bytes.fromhex(device["uuid"])[2:4], "little")).family
     assert (device["fp64"], device["integrated"]) == (family.fp64, not family.discrete)
     assert device["memory"] > 0
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ds_xpu.cluster import defaults
-from ds_xpu.cluster.binding import allowed_cpus
-from ds_xpu.cluster.collectives import choose_backend, transport_variables
-from ds_xpu.cluster.placement import Placement
-from ds_xpu.cluster.rank import current_placement, warn_of_hazards
 from ds_xpu.integrations.devices import device_type
 from ds_xpu.integrations.lightning.packages import PACKAGES, package_of, subclass
+from ds_xpu.launch import defaults
+from ds_xpu.launch.binding import allowed_cpus
+from ds_xpu.launch.collectives import choose_backend, transport_variables
+from ds_xpu.launch.placement import Placement
+from ds_xpu.launch.rank import current_placement, warn_of_hazards
 
 if TYPE_CHECKING:  # the real base is known only once a mixin is joined to it
     from typing import Any as StockStrategy

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from ds_xpu import activation, hook, patches, settings
-from ds_xpu.cluster import rank
+from ds_xpu.launch import rank
 from ds_xpu.patches import Patch
 from ds_xpu.patches.frame import upstream
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from ds_xpu.commands.child import describe
+from ds_xpu.commands.findings import Check
 from ds_xpu.report.checks import (
     accelerator,
     compilers,
@@ -18,9 +20,7 @@ from ds_xpu.report.checks import (
     variables,
 )
 from ds_xpu.report.checks.blame import assign_blame
-from ds_xpu.report.findings import Check
 from ds_xpu.report.machine import Machine, host_devices
-from ds_xpu.report.probes import describe
 
 _Layers = tuple[Callable[[Machine], Check], ...]
 

@@ -5,9 +5,9 @@ import os
 from packaging.version import Version
 
 from ds_xpu import activation
-from ds_xpu.cluster import legacy
+from ds_xpu.commands.findings import Check, count, fix
+from ds_xpu.launch import legacy
 from ds_xpu.report.checks.blame import Symptom, known_fix
-from ds_xpu.report.findings import Check, count, fix
 from ds_xpu.report.machine import Machine, installed_version
 
 OLDEST_DEEPSPEED = "0.20.3"

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from ds_xpu.report.children import Outcome
+from ds_xpu.commands.children import Outcome
+from ds_xpu.commands.findings import Check
 from ds_xpu.report.explain import recognise
-from ds_xpu.report.findings import Check
 
 _CAUSES_NAMED = 3
 

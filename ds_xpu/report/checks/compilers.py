@@ -6,8 +6,8 @@ import shlex
 from contextlib import suppress
 
 from ds_xpu import settings
+from ds_xpu.commands.findings import Check, Status, fix
 from ds_xpu.report.checks.blame import Symptom
-from ds_xpu.report.findings import Check, Status, fix
 from ds_xpu.report.machine import Machine
 from ds_xpu.runtime.cache import folder_distrust
 from ds_xpu.runtime.install import find_runtime

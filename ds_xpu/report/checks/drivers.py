@@ -2,8 +2,8 @@
 
 import os
 
+from ds_xpu.commands.findings import Check, count, fix
 from ds_xpu.report.checks.blame import Symptom, is_known_as, known_fix
-from ds_xpu.report.findings import Check, count, fix
 from ds_xpu.report.machine import Machine, host_devices
 
 _PACKAGES = {  # Debian's and Ubuntu's name, then that on RPM systems

@@ -2,12 +2,12 @@
 
 import os
 
-from ds_xpu.cluster import masks
-from ds_xpu.cluster.masks import HIERARCHY, MASK, PCI_ORDER
-from ds_xpu.cluster.selector import SELECTOR, Filter, parse_selector, selected
-from ds_xpu.report.findings import Check, fix
+from ds_xpu.commands.child import Facts
+from ds_xpu.commands.findings import Check, fix
+from ds_xpu.hardware import masks
+from ds_xpu.hardware.masks import HIERARCHY, MASK, PCI_ORDER
+from ds_xpu.hardware.selector import SELECTOR, Filter, parse_selector, selected
 from ds_xpu.report.machine import Machine, host_devices
-from ds_xpu.report.probes import Facts
 
 
 def affinity_mask(machine: Machine) -> Check:

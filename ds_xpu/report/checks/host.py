@@ -4,8 +4,8 @@ import os
 
 import psutil
 
+from ds_xpu.commands.findings import Check, count, fix, gib
 from ds_xpu.report.checks.pci import NO_PEER_ACCESS, peer_access_is_off, visible_arc_cards
-from ds_xpu.report.findings import Check, count, fix, gib
 from ds_xpu.report.machine import Machine
 
 _VECTOR_UNITS = {"avx2": "AVX2", "avx512f": "AVX-512", "amx_bf16": "AMX"}

@@ -4,9 +4,9 @@ import os
 import shlex
 from pathlib import Path
 
+from ds_xpu.commands.findings import Check, fix
 from ds_xpu.report.checks.blame import Culprit, Symptom
 from ds_xpu.report.checks.drivers import install_command
-from ds_xpu.report.findings import Check, fix
 from ds_xpu.report.machine import Machine
 
 _ABOVE_THE_DRIVER = ("sycl.adapters", "torch.devices", "torch.compute", "deepspeed.import")

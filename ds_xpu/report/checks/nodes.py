@@ -7,8 +7,8 @@ import pwd
 import stat
 from pathlib import Path
 
+from ds_xpu.commands.findings import Check, count, fix
 from ds_xpu.report.checks.blame import Symptom
-from ds_xpu.report.findings import Check, count, fix
 from ds_xpu.report.machine import Machine
 
 _BY_PATH = "-v /dev/dri/by-path:/dev/dri/by-path:ro"

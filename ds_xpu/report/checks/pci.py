@@ -4,9 +4,9 @@ import os
 import re
 from collections import Counter
 
-from ds_xpu.cluster.pci import Gpu
+from ds_xpu.commands.findings import GIB, Check, fix
+from ds_xpu.hardware.pci import Gpu
 from ds_xpu.report.checks.blame import Symptom
-from ds_xpu.report.findings import GIB, Check, fix
 from ds_xpu.report.machine import Machine
 
 _PEER_KEYS = {"NEOReadDebugKeys": "1", "ForceZeDeviceCanAccessPerReturnValue": "0"}

@@ -5,10 +5,10 @@ from importlib import metadata
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from ds_xpu.cluster import legacy
+from ds_xpu.commands.findings import Check, count, fix
+from ds_xpu.launch import legacy
 from ds_xpu.report.checks.blame import Symptom, is_known_as, known_fix
 from ds_xpu.report.checks.drivers import BELOW_THE_DRIVER, install_command
-from ds_xpu.report.findings import Check, count, fix
 from ds_xpu.report.machine import Machine, host_devices, installed_version
 
 _INDEX = "--index-url https://download.pytorch.org/whl"

@@ -5,9 +5,9 @@ import os
 import shlex
 from pathlib import Path
 
+from ds_xpu.commands.findings import Check, Status, fix
 from ds_xpu.report.checks.blame import Symptom, is_known_as
 from ds_xpu.report.checks.drivers import BELOW_THE_DRIVER, upgrade_loader
-from ds_xpu.report.findings import Check, Status, fix
 from ds_xpu.report.machine import Machine, host_devices
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.install import by_soname, find_runtime

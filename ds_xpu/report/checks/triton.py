@@ -1,6 +1,6 @@
 """Triton, which training can do without, but Muon, torch.compile and Liger-Kernel cannot."""
 
-from ds_xpu.report.findings import Check, fix
+from ds_xpu.commands.findings import Check, fix
 from ds_xpu.report.machine import Machine, host_devices
 
 EFFECT = "Muon, torch.compile and Liger-Kernel will fail"

@@ -4,12 +4,12 @@ from dataclasses import replace
 from io import BytesIO
 from typing import BinaryIO
 
+from ds_xpu.commands.findings import Diagnosis, Report, Table, count, fix
 from ds_xpu.report.explain.blocks import BLOCK_SIZE, read_blocks
 from ds_xpu.report.explain.catalog import signatures
 from ds_xpu.report.explain.ranking import rank_causes
 from ds_xpu.report.explain.scan import Scan, Sighting, scan
 from ds_xpu.report.explain.unknown import unexplained_error
-from ds_xpu.report.findings import Diagnosis, Report, Table, count, fix
 
 __all__ = ["BLOCK_SIZE", "explain", "recognise", "signatures"]
 _HEADLINE = "No known failure found."

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import BinaryIO
 
+from ds_xpu.commands.findings import UsageError
 from ds_xpu.report.explain.result_codes import name_numbers
-from ds_xpu.report.findings import UsageError
 
 # Blocks, not lines: a notebook or a progress bar can be one line of any length.
 BLOCK_SIZE = 1 << 20

@@ -20,8 +20,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ds_xpu.commands.findings import Status, fix
 from ds_xpu.report.explain.phrases import Phrase
-from ds_xpu.report.findings import Status, fix
 
 if sys.version_info >= (3, 11):
     import tomllib

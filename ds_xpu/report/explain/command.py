@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from ds_xpu.report.commands import Command, add_file_argument, opened
+from ds_xpu.commands.arguments import Command, add_file_argument, opened
+from ds_xpu.commands.findings import Report
 from ds_xpu.report.explain import explain
-from ds_xpu.report.findings import Report
 
 
 def _run(arguments: Namespace) -> Report:

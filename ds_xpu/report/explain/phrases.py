@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from ds_xpu.commands.redaction import MASK
 from ds_xpu.report.explain.blocks import Block, decoded
-from ds_xpu.report.redaction import MASK
 
 _EXPRESSION = re.compile(rb"<<(.+?)>>(?!>)")
 _NAME = rb"[\w.+/:@-]{1,300}"

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from ds_xpu.commands.findings import Cause
 from ds_xpu.report.explain.catalog import Signature, clues
-from ds_xpu.report.findings import Cause
 
 _SIGNS_OF_RANKS = ("several-ranks", "collective")
 _NO_RANKS_SEEN = "This needs several ranks, and the log does not show any."

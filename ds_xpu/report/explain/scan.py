@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from ds_xpu.commands.findings import Status
 from ds_xpu.report.explain.blocks import Block, is_remark
 from ds_xpu.report.explain.catalog import Signature, clues, signatures
 from ds_xpu.report.explain.errors import Error, find_errors
 from ds_xpu.report.explain.phrases import quote
-from ds_xpu.report.findings import Status
 
 _ERRORS_KEPT = 32
 

@@ -1,12 +1,12 @@
 """The last error that no signature knows: whose it is, and the step that would tell more."""
 
+from ds_xpu.commands.findings import Status, fix
+from ds_xpu.commands.redaction import redact_foreign
 from ds_xpu.report.explain.blocks import Block, decoded
 from ds_xpu.report.explain.catalog import Signature, signatures
 from ds_xpu.report.explain.errors import Error
 from ds_xpu.report.explain.origin import origin
 from ds_xpu.report.explain.scan import Scan, Sighting, sighting
-from ds_xpu.report.findings import Status, fix
-from ds_xpu.report.redaction import redact_foreign
 
 _LONGEST_QUOTE = 400
 _DEATHS, _LINES_TO_DIE = {"log.crash", "log.killed"}, 100

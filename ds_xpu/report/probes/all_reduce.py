@@ -7,7 +7,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from ds_xpu.report.probes import Facts, describe
+from ds_xpu.commands.child import Facts, describe
 from ds_xpu.report.selftest.timing import seconds
 
 # Some oneCCL releases divide twice at these sizes, and are right at the sizes in between.

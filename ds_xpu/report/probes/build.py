@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from ds_xpu.report.probes import Facts
+from ds_xpu.commands.child import Facts
 from ds_xpu.runtime import cache, spirv
 from ds_xpu.runtime.launcher import launcher_file
 from ds_xpu.runtime.programs import PROGRAMS, build

@@ -3,8 +3,8 @@
 import subprocess
 from collections.abc import Iterator
 
+from ds_xpu.commands.child import Facts
 from ds_xpu.op_builder.catalog import builder_class
-from ds_xpu.report.probes import Facts
 from ds_xpu.runtime.compilers import Icpx, find_compiler
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.launcher import host_compiler

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from ctypes import Structure, byref, c_char, c_uint8, c_uint32, c_uint64, c_void_p
 from typing import Any, TypeVar
 
-from ds_xpu.report.probes import Facts, loaded_library
+from ds_xpu.commands.child import Facts
+from ds_xpu.report.probes import loaded_library
 
 _GPU_ONLY = 1
 _INTEGRATED = 1

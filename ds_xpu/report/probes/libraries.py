@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from ctypes import Structure, byref, c_char, c_int, c_size_t, c_uint32, c_void_p
 
-from ds_xpu.report.probes import Facts, loaded_library
+from ds_xpu.commands.child import Facts
+from ds_xpu.report.probes import loaded_library
 
 _GPU_ONLY = 1
 _MOST_HANDLES = 16

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from ctypes import byref, c_uint32, c_uint64, c_void_p
 
-from ds_xpu.report.probes import Facts
+from ds_xpu.commands.child import Facts
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.install import find_runtime
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 
-from ds_xpu.report.probes import Facts
+from ds_xpu.commands.child import Facts
 
 # The same on every architecture. Python wraps only the first, and not in every build.
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ds_xpu.report.probes import Facts
+from ds_xpu.commands.child import Facts
 
 if TYPE_CHECKING:
     import torch

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 
-from ds_xpu.report.probes import Facts
+from ds_xpu.commands.child import Facts
 from ds_xpu.report.probes.level_zero import lists_a_driver_twice
 from ds_xpu.runtime.install import by_soname
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ds_xpu.report.probes import Facts
+from ds_xpu.commands.child import Facts
 from ds_xpu.triton_support import first_lack
 
 

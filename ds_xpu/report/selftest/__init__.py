@@ -1,9 +1,9 @@
 """`--selftest`: the report on a machine, then its kernels and collectives put to work."""
 
+from ds_xpu.commands.children import Outcome, Probe, run_probe
+from ds_xpu.commands.findings import Check, Report, Table, count
 from ds_xpu.report.build import build_kernels
 from ds_xpu.report.checks.blame import known_fix
-from ds_xpu.report.children import Outcome, Probe, run_probe
-from ds_xpu.report.findings import Check, Report, Table, count
 from ds_xpu.report.machine import Machine, host_devices
 from ds_xpu.report.overview import overview
 from ds_xpu.report.selftest.collectives import check_averages, check_sums, run_ranks

@@ -6,10 +6,10 @@ The ranks keep every variable that those of `deepspeed` would, so that they fail
 import os
 import socket
 
-from ds_xpu.cluster import hazards
+from ds_xpu.commands.children import Outcome, Probe, run_probes
+from ds_xpu.commands.findings import Check, count, fix
+from ds_xpu.launch import hazards
 from ds_xpu.report.checks.blame import known_fix
-from ds_xpu.report.children import Outcome, Probe, run_probes
-from ds_xpu.report.findings import Check, count, fix
 from ds_xpu.report.machine import host_devices
 
 _LOOPBACK = "127.0.0.1"

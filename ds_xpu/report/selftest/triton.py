@@ -1,9 +1,9 @@
 """One function through torch.compile, which on an XPU goes through Triton."""
 
+from ds_xpu.commands.children import Outcome, Probe, run_probe
+from ds_xpu.commands.findings import Check
 from ds_xpu.report.checks import triton
 from ds_xpu.report.checks.blame import known_fix
-from ds_xpu.report.children import Outcome, Probe, run_probe
-from ds_xpu.report.findings import Check
 from ds_xpu.report.machine import Machine
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # DeepSpeed needs it, and this way it is imported once
 
-from ds_xpu.cluster import pci
+from ds_xpu.hardware import pci
 from tests.rigs.worker import report
 
 

@@ -5,7 +5,7 @@ import sys
 import deepspeed
 import torch
 
-from ds_xpu.cluster.legacy import BINDINGS, IPEX
+from ds_xpu.launch.legacy import BINDINGS, IPEX
 from tests.rigs.worker import report
 
 deepspeed.init_distributed()

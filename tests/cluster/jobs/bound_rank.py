@@ -8,7 +8,8 @@ from pathlib import Path
 import deepspeed
 import torch
 
-from ds_xpu.cluster import binding, pci
+from ds_xpu.hardware import pci
+from ds_xpu.launch import binding
 from tests.rigs.worker import report
 
 if sys.argv[1:]:

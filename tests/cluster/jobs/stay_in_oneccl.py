@@ -7,10 +7,10 @@ import os
 import signal
 import sys
 
-from ds_xpu.cluster import defaults
-from ds_xpu.cluster.collectives import transport_variables
-from ds_xpu.cluster.placement import rendezvous_variables
-from ds_xpu.cluster.rank import current_placement
+from ds_xpu.launch import defaults
+from ds_xpu.launch.collectives import transport_variables
+from ds_xpu.launch.placement import rendezvous_variables
+from ds_xpu.launch.rank import current_placement
 
 placement = current_placement()
 transport = transport_variables(placement, defaults.given(), range(os.cpu_count()))

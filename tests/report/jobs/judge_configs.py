@@ -8,8 +8,8 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from ds_xpu.report.config.job import Job
-from ds_xpu.report.config.judge import judge
+from ds_xpu.planner.config.job import Job
+from ds_xpu.planner.config.judge import judge
 from tests.rigs.worker import run_scenarios
 
 JUDGE = os.getpid()

@@ -1,0 +1,1 @@
+"""What the report's and the planner's commands share: arguments, probes, findings and output."""

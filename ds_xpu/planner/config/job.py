@@ -1,0 +1,115 @@
+"""What the user says of the job that a config or a plan is for, and what this machine adds."""
+
+import math
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
+
+import psutil
+
+from ds_xpu.commands.arguments import whole_number
+from ds_xpu.commands.children import Probe, run_probe
+from ds_xpu.commands.findings import GIB, UsageError
+from ds_xpu.hardware import cards
+from ds_xpu.planner import probes
+
+_MOST_DEVICES_ON_A_NODE = 16  # eight Max 1550 cards
+_MOST_GIB = 1e6
+_WITH_FLASH_ATTENTION = (cards.MAX, cards.BATTLEMAGE)
+
+
+class Device(NamedTuple):
+    name: str
+    memory: int
+    allocation_cap: int | None = None
+    has_flash: bool = True
+
+    @classmethod
+    def of(cls, model: cards.Model, memory: int | None = None) -> "Device":
+        name = model.name.removeprefix("Data Center GPU ") + " tile" * (model.tiles > 1)
+        has_flash = model.family in _WITH_FLASH_ATTENTION
+        return cls(name, memory or model.memory or 0, model.family.allocation_cap, has_flash)
+
+
+@dataclass(frozen=True)
+class Job:
+    params: int | None = None
+    gpus: int | None = None
+    nodes: int | None = None
+    device: Device | None = None
+    host_ram: int | None = None  # bytes on each node
+    model: str | None = None
+    seq_len: int | None = None
+    lora_rank: int | None = None
+    checkpointing: bool = False
+    liger: bool = False
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Job":
+        job = cls(**values)
+        return replace(job, device=Device(*job.device)) if job.device else job
+
+    @property
+    def may_be_on_one_node(self) -> bool:
+        return self.nodes == 1 if self.nodes else (self.gpus or 1) <= _MOST_DEVICES_ON_A_NODE
+
+    @property
+    def gpus_on_a_node(self) -> int:
+        gpus = self.gpus or 1
+        return math.ceil(gpus / (self.nodes or math.ceil(gpus / _MOST_DEVICES_ON_A_NODE)))
+
+
+def add_job_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", type=device, help="the GPU to fit into: a name such as b580, or its GiB")
+    add("--gpus", type=whole_number, help="devices in the whole job; a tile is a device")
+    add("--nodes", type=whole_number, help="nodes in the job")
+    add("--host-ram", type=_gibibytes, metavar="GIB", help="each node's memory")
+    add("--seq-len", type=whole_number, help="tokens in a sequence (default 2048)")
+    add("--lora-rank", type=whole_number, help="train only LoRA adapters, on every linear layer")
+
+
+def job_of(arguments: Namespace) -> Job:
+    names = {each.name for each in fields(Job)}
+    job = Job(**{name: value for name, value in vars(arguments).items() if name in names})
+    if job.gpus and job.nodes and job.gpus % job.nodes:
+        raise UsageError(
+            f"--gpus counts the whole job, and {job.nodes} nodes cannot share {job.gpus}"
+        )
+    return job
+
+
+def on_this_machine(job: Job, timeout: float) -> tuple[Job, int]:
+    """The job with this machine's memory where it gave none, and how many GPUs that found."""
+    job = replace(job, host_ram=job.host_ram or psutil.virtual_memory().total)
+    found = (
+        []
+        if job.device
+        else run_probe(Probe("memory", package=probes.__name__), timeout).facts.get("devices", [])
+    )
+    if not found:
+        return job, 0
+    smallest = min(found, key=lambda each: each["memory"])
+    model, memory = cards.by_id(smallest["id"]), smallest["memory"]
+    card = Device.of(model, memory) if model else Device(smallest["name"], memory, has_flash=False)
+    return replace(job, device=card), len(found)
+
+
+def device(text: str) -> Device:
+    if re.match(r"\s*[\d.]", text):
+        return Device("GPU", _gibibytes(text))
+    try:
+        return Device.of(cards.by_name(text))
+    except ValueError as error:
+        raise ArgumentTypeError(f"invalid choice: {error} Or give its memory in GiB.") from None
+
+
+def _gibibytes(text: str) -> int:
+    try:
+        size = float(re.sub(r"g(i?b)?$", "", text.strip().lower()))
+    except ValueError:
+        size = 0
+    if not 1 / GIB <= size <= _MOST_GIB:
+        raise ArgumentTypeError(f"{text!r} is not a number of GiB, up to a million")
+    return int(size * GIB)

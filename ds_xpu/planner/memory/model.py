@@ -1,0 +1,90 @@
+"""A Hugging Face model without its weights, from its config.json alone."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+
+from ds_xpu.commands.findings import UsageError
+
+_LARGEST_CONFIG = 16 << 20
+_MOST_LAYERS = 512
+# These name code to fetch, or describe how the stored weights are packed.
+_IGNORED_KEYS = ("auto_map", "quantization_config")
+
+
+def load_config(source: str) -> Any:
+    """From a file, a folder or a name on the Hub. Nothing more is fetched after it."""
+    path = _find(source)
+    huggingface_hub.constants.HF_HUB_OFFLINE = True
+    try:
+        with open(path, "rb") as stream:
+            content = stream.read(_LARGEST_CONFIG + 1)
+        if len(content) > _LARGEST_CONFIG:
+            raise ValueError("it is over 16 MiB")
+        settings = json.loads(content, object_hook=_without_code)
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"cannot read {path} as a model's config.json: {error}") from None
+
+    kind = settings.get("model_type") if isinstance(settings, dict) else None
+    if not isinstance(kind, str):
+        raise UsageError(f"{path} has no model_type, so it is not a model's config.json")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise UsageError(
+            f"Transformers {transformers.__version__} has no model of type {kind!r}, and remote "
+            "code is never run. Upgrade Transformers, or use `config --params`"
+        )
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+    except Exception as error:  # each family checks its values in its own way
+        raise UsageError(f"Transformers refuses {path}: {' '.join(str(error).split())}") from None
+    if getattr(config.get_text_config(), "num_hidden_layers", 0) > _MOST_LAYERS:
+        raise UsageError(f"{path} has more layers than the limit of {_MOST_LAYERS}")
+    return config
+
+
+def build(config: Any, dtype: torch.dtype) -> Any:
+    with torch.device("meta"):
+        return _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False).train()
+
+
+def _find(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.exists() or source.startswith((".", "/", "~")) or source.endswith(".json"):
+        return path / transformers.CONFIG_NAME if path.is_dir() else path
+    try:
+        return Path(huggingface_hub.hf_hub_download(source, transformers.CONFIG_NAME))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UsageError(
+            f"{source} is no file or folder, and Hugging Face gave no config.json for it "
+            f"({type(error).__name__}: {reason}). A gated model needs `hf auth login`"
+        ) from None
+
+
+def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in settings.items()
+        if key not in _IGNORED_KEYS and "_implementation" not in key
+    }
+
+
+def _auto_class(config: Any) -> Any:
+    kind = type(config)
+    if config.is_encoder_decoder and kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    is_decoder = getattr(config, "is_decoder", False)
+    if not is_decoder and kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        return transformers.AutoModelForMaskedLM
+    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise UsageError(
+        f"{config.model_type} is not a language model, and only those are traced. "
+        "Use `config --params`"
+    )

@@ -1,0 +1,139 @@
+"""The ways to train a model, from fastest to slowest, and the config of each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from ds_xpu.planner.config.job import Device, Job
+
+OFFLOADS = (None, "optimizer", "optimizer and weights")
+_CARD_BYTES_FOR_EACH_BUCKET_ELEMENT = 256  # so a bucket takes under 1% of the card
+_LARGEST_BUCKET = 500_000_000
+_BUCKETS_OF_WHOLE_WEIGHTS = 4
+_PERSISTENT_ROWS = 10  # as Trainer has it
+
+
+@dataclass(frozen=True)
+class Request:
+    job: Job
+    device: Device
+    seq_len: int
+    micro_batch: int
+    accumulation: int
+
+    @property
+    def gpus(self) -> int:
+        return self.job.gpus or 1
+
+
+@dataclass(frozen=True)
+class Choice:
+    stage: int
+    bf16_masters: bool = False
+    moments_8bit: bool = False
+    checkpointing: bool = False
+    liger: bool = False
+    lora_rank: int | None = None
+    int8_base: bool = False
+    offload: str | None = None
+    pinned: bool = True
+
+    @property
+    def numerics(self) -> list[str]:
+        """What makes it compute differently from bf16 training with fp32 AdamW."""
+        held_in_bf16 = "masters" if self.moments_8bit else "masters and moments"
+        changes = {
+            f"{held_in_bf16} are bf16, rounded stochastically": self.bf16_masters,
+            "Adam's moments have 8 bits": self.moments_8bit,
+            "the frozen weights have 8 bits": self.int8_base,
+        }
+        return [change for change, is_made in changes.items() if is_made]
+
+    @property
+    def slowness(self) -> tuple[int, ...]:
+        """An order, not a time. Of choices that are about as fast, the plainest comes first."""
+        return (
+            OFFLOADS.index(self.offload),
+            not self.pinned,
+            self.stage == 3,
+            self.checkpointing,
+            len(self.numerics),
+            self.liger,
+            self.stage,
+        )
+
+    def __str__(self) -> str:
+        words = {
+            f"ZeRO-{self.stage}": True,
+            f"LoRA of rank {self.lora_rank}": self.lora_rank,
+            "8-bit base": self.int8_base,
+            "bf16 masters": self.bf16_masters,
+            "8-bit moments": self.moments_8bit,
+            "checkpoints": self.checkpointing,
+            "Liger's loss": self.liger,
+            f"{self.offload} offloaded": self.offload,
+            "unpinned": not self.pinned,
+        }
+        return ", ".join(word for word, applies in words.items() if applies)
+
+    def config(self, request: Request, trainable: int, hidden_size: int) -> dict[str, Any]:
+        elements = request.device.memory // _CARD_BYTES_FOR_EACH_BUCKET_ELEMENT
+        bucket = max(int(float(f"{min(elements, _LARGEST_BUCKET):.2g}")), 1)
+        bf16 = {"enabled": True}
+        if self.bf16_masters:
+            bf16 |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+        zero: dict[str, Any] = {"stage": self.stage}
+        if self.stage:
+            zero["reduce_bucket_size"] = min(bucket, trainable)
+            zero["overlap_comm"] = self.stage > 1 and request.gpus > 1
+        if self.stage == 3:
+            whole = _BUCKETS_OF_WHOLE_WEIGHTS * bucket
+            zero |= {
+                "sub_group_size": min(whole, _LARGEST_BUCKET),
+                "stage3_prefetch_bucket_size": bucket,
+                "stage3_max_live_parameters": whole,
+                "stage3_max_reuse_distance": whole,
+                "stage3_param_persistence_threshold": _PERSISTENT_ROWS * hidden_size,
+                "stage3_gather_16bit_weights_on_model_save": True,
+            }
+        if self.int8_base:
+            zero["zero_quantized_nontrainable_weights"] = zero["stage3_allgather_sequential"] = True
+        for section in ("offload_optimizer", "offload_param")[: OFFLOADS.index(self.offload)]:
+            zero[section] = {"device": "cpu", "pin_memory": self.pinned}
+        return {
+            "train_micro_batch_size_per_gpu": request.micro_batch,
+            "gradient_accumulation_steps": request.accumulation,
+            "gradient_clipping": "auto",
+            "bf16": bf16,
+            "optimizer": {
+                "type": "AdamW8bit" if self.moments_8bit else "AdamW",
+                "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto"),
+            },
+            "zero_optimization": zero,
+        }
+
+
+def all_choices(
+    gpus: int, lora_rank: int | None, checkpointing: list[bool], liger: list[bool]
+) -> list[Choice]:
+    choices = [
+        Choice(**layout, checkpointing=checkpoints, liger=fused_loss, lora_rank=lora_rank)
+        for layout in _layouts(gpus, bool(lora_rank))
+        for checkpoints, fused_loss in product(checkpointing, liger)
+    ]
+    return sorted(choices, key=lambda choice: choice.slowness)
+
+
+def _layouts(gpus: int, is_lora: bool) -> Iterator[dict[str, Any]]:
+    if gpus == 1:  # with more, stage 1 does the same work in less memory
+        yield {"stage": 0}
+    narrowing = [False] if is_lora else [False, True]  # adapters' state is too small to matter
+    for stage, masters, moments in product((1, 2, 3), narrowing, narrowing):
+        yield {"stage": stage, "bf16_masters": masters, "moments_8bit": moments}
+    if is_lora:
+        yield {"stage": 3, "int8_base": True}
+    for pinned in (True, False):
+        for stage in () if is_lora else (2, 3):
+            yield {"stage": stage, "offload": OFFLOADS[1], "pinned": pinned}
+        yield {"stage": 3, "offload": OFFLOADS[2], "pinned": pinned}
