@@ -7,6 +7,7 @@ from setuptools.command.build_py import build_py
 
 # DeepSpeed imports any top-level `op_builder` it finds, so these install inside ds_xpu.
 NESTED = {"ds_xpu.op_builder": "op_builder", "ds_xpu.csrc": "csrc"}
+KERNEL_FOLDERS = {f"ds_xpu.csrc.{path.parent.name}" for path in Path("csrc").glob("*/*.?pp")}
 
 
 class BuildWithPth(build_py):
@@ -20,7 +21,7 @@ class BuildWithPth(build_py):
 
 
 setup(
-    packages=[*find_packages(include=["ds_xpu", "ds_xpu.*"]), *NESTED, "ds_xpu.csrc.kernels"],
+    packages=[*find_packages(include=["ds_xpu", "ds_xpu.*"]), *NESTED, *KERNEL_FOLDERS],
     package_dir={"ds_xpu": "ds_xpu", **NESTED},
     package_data={"": ["*.cpp", "*.hpp", "*.json", "*.toml", "py.typed"]},
     cmdclass={"build_py": BuildWithPth},

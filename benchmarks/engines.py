@@ -11,15 +11,12 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ds_xpu.patches.frame import registry
-
-_PATCHES = ("zero_optimizers", "fused_step", "adamw8bit")
+from ds_xpu.patches import registry
 
 
 def apply_patches() -> None:
-    """Under DeepSpeed's CUDA accelerator they stay away unless asked for."""
-    for name in _PATCHES:
-        registry.request(name)
+    """Under DeepSpeed's CUDA accelerator ds_xpu's wrappers stay away unless asked for."""
+    registry.request("zero")
 
 
 def config(stage: int, optimizer: str = "AdamW", bf16_masters: bool = False) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from benchmarks.case import DEEPSPEED_CUDA, OURS, Call, Case
 from ds_xpu.op_builder import fp_quantizer as ours
-from ds_xpu.ops.fallback import fp_quantizer as eager
-from ds_xpu.ops.minifloat import FORMATS, Format
+from ds_xpu.ops.fp_quantizer.fp_dequantize import fp_dequantize_fallback
+from ds_xpu.ops.fp_quantizer.fp_quantize import fp_quantize_fallback
+from ds_xpu.ops.fp_quantizer.minifloat import FORMATS, Format
 
 # CUDA's kernel launches nothing for groups above 1,536.
 GPU_GROUP_SIZES, CPU_GROUP_SIZES = (128, 512, 1024), (512,)
@@ -60,7 +61,7 @@ def _quantize(name: str, coding: Format, size: int, elements: int, device: torch
         x,
         rows,
         lambda op: op.quantize(rows, x, size, False, coding.bits, coding.mantissa_bits),
-        lambda x, rows: eager.quantize(x, rows, coding, coding.groups(x.numel(), size), None),
+        lambda x, rows: fp_quantize_fallback(x, rows, coding, coding.groups(x.numel(), size), None),
     )
 
 
@@ -72,7 +73,9 @@ def _dequantize(name: str, coding: Format, size: int, elements: int, device: tor
         rows,
         x,
         lambda op: op.dequantize(x, rows, size, coding.mantissa_bits, coding.exponent_bits),
-        lambda rows, x: eager.dequantize(rows, x, None, coding, coding.groups(x.numel(), size)),
+        lambda rows, x: fp_dequantize_fallback(
+            rows, x, None, coding, coding.groups(x.numel(), size)
+        ),
     )
 
 

@@ -15,10 +15,8 @@ from torch.optim import Optimizer
 from benchmarks.case import DEEPSPEED_CUDA, OURS, Case, Timing
 from ds_xpu.op_builder import fused_adam, fused_lamb, fused_lion
 from ds_xpu.optim import AdamW, AdamW8bit
-from ds_xpu.patches.frame import registry
 
 # Under DeepSpeed's CUDA accelerator it must be asked for. It leaves an optimizer on that op alone.
-registry.request("fused_adam_loop")
 
 Maker = Callable[..., Optimizer]
 

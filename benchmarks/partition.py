@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from benchmarks.case import OURS, Case
-from ds_xpu.ops.partition import Partition
-from ds_xpu.ops.square_sums import norm_of, square_sums
+from ds_xpu.ops.optimizers.partition import Partition
+from ds_xpu.ops.optimizers.square_sums import norm_of, square_sums
 from ds_xpu.optim import AdamW, AdamW8bit
 
 _PIECES = 146  # as many as the 1.24B Llama has tensors

@@ -10,8 +10,10 @@ from deepspeed.ops.op_builder import QuantizerBuilder
 
 from benchmarks.case import DEEPSPEED_CUDA, OURS, Call, Case
 from ds_xpu.op_builder import quantizer as ours
-from ds_xpu.ops.fallback import quantizer as eager
-from ds_xpu.ops.groups import Groups
+from ds_xpu.ops.quantizer.dequantize import dequantize_fallback
+from ds_xpu.ops.quantizer.groups import Groups
+from ds_xpu.ops.quantizer.quantize import quantize_fallback
+from ds_xpu.ops.quantizer.quantized_reduction import reduction_fallback
 
 GPU_GROUP_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 CPU_GROUP_SIZES = (128, 2048)
@@ -36,7 +38,7 @@ def _case(
         if isinstance(result, torch.Tensor):
             return result.flatten()
         codes, params = result
-        return eager.dequantize(codes, params, None, groups, torch.float16).flatten()
+        return dequantize_fallback(codes, params, None, groups, torch.float16).flatten()
 
     def check() -> None:
         actual, wanted = values(contenders[OURS]()), values(in_eager_torch())
@@ -62,7 +64,7 @@ def _quantize(name: str, groups: Groups, device: torch.device) -> Case:
         name,
         x.nbytes + _coded_bytes(groups),
         lambda op: op.quantize(x, groups.number, groups.bits, op.Symmetric),
-        lambda: eager.quantize(x, groups, (1, 1, 1)),
+        lambda: quantize_fallback(x, groups, (1, 1, 1)),
         groups,
         device,
     )
@@ -74,7 +76,7 @@ def _swizzle_quant(name: str, groups: Groups, device: torch.device) -> Case:
         name,
         x.nbytes + _coded_bytes(groups),
         lambda op: op.swizzle_quant(x, groups.number, groups.bits, op.Symmetric, 1, NODES, DEVICES),
-        lambda: eager.quantize(x, groups, (NODES, DEVICES, 1)),
+        lambda: quantize_fallback(x, groups, (NODES, DEVICES, 1)),
         groups,
         device,
     )
@@ -88,7 +90,7 @@ def _dequantize(name: str, groups: Groups, device: torch.device) -> Case:
         name,
         2 * groups.number * groups.size + _coded_bytes(groups),
         lambda op: op.dequantize(codes, params, groups.number, groups.bits, op.Symmetric),
-        lambda: eager.dequantize(codes, params, None, groups, torch.float16),
+        lambda: dequantize_fallback(codes, params, None, groups, torch.float16),
         groups,
         device,
     )
@@ -103,7 +105,7 @@ def _quantized_reduction(name: str, groups: Groups, device: torch.device) -> Cas
         name,
         _coded_bytes(groups) + _coded_bytes(sums),
         lambda op: op.quantized_reduction(codes, params, *counts, op.Symmetric, DEVICES),
-        lambda: eager.reduce(codes, params, groups, sums, DEVICES),
+        lambda: reduction_fallback(codes, params, groups, sums, DEVICES),
         sums,
         device,
     )

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _ACTIVATION = {
     "torch": "ds_xpu.activation:after_torch",
     "deepspeed.accelerator.real_accelerator": "ds_xpu.activation:after_deepspeed",
+    "ds_xpu.optim": "ds_xpu.patches.registry:after_our_optimizers",
 }
 # The patches are looked for only once one of these starts to load.
 PATCHABLE = (
@@ -69,7 +70,7 @@ class _Loader:
         module.__loader__ = module.__spec__.loader = self._loader
         enabled = not settings.flag("DS_XPU_DISABLE")
         if enabled and name in PATCHABLE:
-            _function("ds_xpu.patches.frame.registry:watch")()
+            _function("ds_xpu.patches.registry:watch")()
         self._loader.exec_module(module)
         for table in _ACTIVATION if enabled else {}, AFTER_IMPORT:
             if name in table:

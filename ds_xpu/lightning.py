@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from ds_xpu.integrations.lightning.accelerator import XPUAccelerator
 from ds_xpu.integrations.lightning.packages import PACKAGES, registry, subclass
 from ds_xpu.integrations.lightning.strategies import for_xpu, has_xpu_subclass
-from ds_xpu.patches.frame.registry import request
+from ds_xpu.patches.registry import request
 
 __all__ = ["for_xpu"]
 

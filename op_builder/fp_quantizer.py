@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ds_xpu.ops.checks import check_count, check_tensor
-from ds_xpu.ops.fp_dequantize import fp_dequantize
-from ds_xpu.ops.fp_quantize import fp_quantize
-from ds_xpu.ops.minifloat import FORMATS, SCALE_BYTES, format_named
+from ds_xpu.ops.core.checks import check_count, check_tensor
+from ds_xpu.ops.fp_quantizer.fp_dequantize import fp_dequantize
+from ds_xpu.ops.fp_quantizer.fp_quantize import fp_quantize
+from ds_xpu.ops.fp_quantizer.minifloat import FORMATS, SCALE_BYTES, format_named
 
 # Tells DeepSpeed that a group need not be a multiple of 8.
 CUDA_IMPL = False

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ds_xpu import ops
-from ds_xpu.ops.checks import check_count
-from ds_xpu.ops.groups import codes_per_byte
+from ds_xpu.ops.core.checks import check_count
+from ds_xpu.ops.quantizer.groups import codes_per_byte
 
 
 class QuantizationType(enum.IntEnum):

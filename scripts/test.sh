@@ -9,5 +9,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scripts/install.sh dev
-# The tests of a file share their launches, so each file stays in one worker.
-exec .venv/bin/python -m pytest -n 2 --dist loadfile "$@"
+# Tests that share a launch are grouped, so that it runs in one worker: see tests/conftest.py.
+exec .venv/bin/python -m pytest -n 2 --dist loadgroup --durations=25 "$@"

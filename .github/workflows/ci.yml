@@ -4,19 +4,28 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
   workflow_dispatch:
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.ref }}-${{ github.event_name }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 75
+    strategy:
+      fail-fast: false
+      matrix:
+        # A change gets the quick tier. The schedule, or a run by hand, gets the other two.
+        script: >-
+          ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name)
+          && '[".ci/run"]' || '[".ci/scheduled", "scripts/test-newest.sh"]') }}
+    timeout-minutes: ${{ matrix.script == '.ci/run' && 30 || 120 }}
     container:
       image: debian:12
       # The cluster tests make network namespaces and start Slurm; ranks talk through /dev/shm.
@@ -39,4 +48,10 @@ jobs:
         with:
           init-shell: none
           generate-run-shell: false
-      - run: .ci/run
+      - run: ${{ matrix.script }}
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: durations-${{ strategy.job-index }}
+          path: build/durations*.xml
+          if-no-files-found: ignore

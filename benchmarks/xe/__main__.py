@@ -6,7 +6,7 @@ from collections import Counter
 
 from benchmarks.xe.cards import ALCHEMIST, BATTLEMAGE, CARDS, MAX
 from benchmarks.xe.counting import UsesScratch, count
-from ds_xpu.ops.cases import Case, all_cases
+from ds_xpu.ops.core.cases import Case, all_cases
 
 _CHIPS = [MAX, ALCHEMIST, BATTLEMAGE]
 _PROJECTED_ELEMENTS = 1e8

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.xe.compiler import LANES, Chip, compile_for
 from benchmarks.xe.thread import Thread
-from ds_xpu.ops.cases import PATTERN_LENGTH, Case
+from ds_xpu.ops.core.cases import PATTERN_LENGTH, Case
 from ds_xpu.runtime import kernels, spirv
 from ds_xpu.runtime.programs import Program, build
 from ds_xpu.runtime.queues import OPENERS, Geometry

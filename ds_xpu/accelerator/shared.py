@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from deepspeed.accelerator.abstract_accelerator import DeepSpeedAccelerator
 
+from ds_xpu import notices
 from ds_xpu.accelerator.ranges import RANGES
 from ds_xpu.hardware.devices import Devices
 from ds_xpu.hardware.masks import MASK
@@ -52,8 +53,8 @@ class SharedAccelerator(DeepSpeedAccelerator):
         self._devices().require(ranks, f"The job has {ranks} ranks here, which share one mask")
         self._take_device(placement)
         if "MASTER_ADDR" not in environ and not find_spec("mpi4py"):
-            rank.logger.warning(
-                "ds_xpu: this job spans nodes, and nothing says where rank 0 is. "
+            notices.warn(
+                "this job spans nodes, and nothing says where rank 0 is. "
                 "Export MASTER_ADDR as the name of the first node."
             )
 

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from deepspeed.accelerator.xpu_accelerator import XPU_Accelerator
 
-from ds_xpu import triton_support
+from ds_xpu import notices, triton_support
 from ds_xpu.accelerator.shared import SharedAccelerator
 from ds_xpu.hardware import devices
 from ds_xpu.launch import rank
@@ -54,7 +54,9 @@ class XpuAccelerator(SharedAccelerator, XPU_Accelerator):
         except RuntimeError as error:
             if "available free memory" not in str(error):
                 raise
-            _warn_of_estimate()
+            notices.warn_once(
+                "this driver cannot report free memory, so the figure leaves out other processes."
+            )
             return self.total_memory(device_index) - self.memory_reserved(device_index)
 
     # DeepSpeed's XPU class passes these a device, which torch has deprecated.
@@ -79,10 +81,3 @@ def _triton_works() -> bool:
             "TRITON", f"{lack.problem}, so DeepSpeed uses torch's ops. ds_xpu_report has the fix."
         )
     return lack is None
-
-
-@cache
-def _warn_of_estimate() -> None:
-    rank.logger.warning(
-        "ds_xpu: this driver cannot report free memory, so the figure leaves out other processes."
-    )

@@ -59,7 +59,7 @@ def parse_cpu_list(text: str) -> frozenset[int]:
 def _is_intel_gpu(device: Path) -> bool:
     if _number(device / "vendor") != _INTEL:
         return False
-    # Crescent Island need not call itself a display.
+    # Crescent Island's PCI class may not be a display's.
     known = cards.by_id(_number(device / "device")) is not None
     return known or _number(device / "class") >> 16 == _DISPLAY_CLASS
 

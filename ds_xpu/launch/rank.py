@@ -1,18 +1,15 @@
 """Readying a worker: its variables, its device and its cores."""
 
-import logging
 import os
 from functools import cache
 
-from ds_xpu import settings
+from ds_xpu import notices, settings
 from ds_xpu.launch import binding, defaults, hazards
 from ds_xpu.launch.collectives import transport_variables
 from ds_xpu.launch.placement import Placement, find_placement, rendezvous_variables
 
 BIND_CPUS = "DS_XPU_BIND_CPUS"
 _NOT_STARTED_BY_MPI = {"CROSS_RANK", "TORCHELASTIC_RUN_ID"}  # deepspeed's and torchrun's
-
-logger = logging.getLogger("ds_xpu")
 
 
 def current_placement() -> Placement | None:
@@ -35,8 +32,16 @@ def warn_once_per_job(topic: str, message: str) -> None:
     mark = f"_DS_XPU_WARNED_{topic}"
     placement = current_placement()
     if mark not in os.environ and not (placement and placement.local_rank):
-        logger.warning(f"ds_xpu: {message}")
+        notices.warn(message)
     os.environ[mark] = "1"
+
+
+def tell(message: str, once: bool = False) -> None:
+    """What rank 0 says of a running job."""
+    import torch
+
+    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        (notices.warn_once if once else notices.warn)(message)
 
 
 def warn_of_hazards() -> None:
@@ -82,8 +87,8 @@ def take_xpu(placement: Placement) -> None:
 def _bind_near_xpu(placement: Placement, count: int) -> None:
     near = binding.cpus_near_xpus(binding.reachable_gpus())
     if len(near) != count:
-        logger.warning(
-            f"ds_xpu: {BIND_CPUS} is set, but rank {placement.rank} stays unbound: torch sees "
+        notices.warn(
+            f"{BIND_CPUS} is set, but rank {placement.rank} stays unbound: torch sees "
             f"{count} XPU(s) and sysfs accounts for {len(near)}."
         )
         return
@@ -107,8 +112,8 @@ def _bind(near: list[binding.Cpus], index: int) -> None:
         near, index = [near[index]], 0
     cpus = binding.share(near, index, binding.allowed_cpus())
     if near[index] and not cpus & near[index]:
-        logger.warning(
-            "ds_xpu: the CPUs that this rank was given are all far from its GPU. To let ds_xpu "
+        notices.warn(
+            "the CPUs that this rank was given are all far from its GPU. To let ds_xpu "
             "choose, give the job whole nodes and turn the launcher's own binding off."
         )
     binding.bind(cpus)

@@ -44,6 +44,9 @@ class Supervisor:
         self._started = False
         self._ending = threading.Lock()  # taken once, by whatever ends the job first
 
+    def has_ranks(self) -> bool:
+        return bool(self._ranks)
+
     def popen_class(self) -> type:
         """For the launcher to start its ranks with."""
         supervisor = self

@@ -1,13 +1,16 @@
 """The SYCL kernels as functions on tensors. docs/kernels.md is their manual."""
 
-from ds_xpu.ops.adam import adam_step
-from ds_xpu.ops.dequantize import dequantize, dequantize_unsigned
-from ds_xpu.ops.fp_dequantize import fp_dequantize, fp_scales
-from ds_xpu.ops.fp_quantize import fp_quantize
-from ds_xpu.ops.lamb import lamb_step
-from ds_xpu.ops.lion import lion_step
-from ds_xpu.ops.quantize import quantize, swizzle_quant
-from ds_xpu.ops.quantized_reduction import quantized_reduction
+# Imported for what they register: the check before a kernel's first use, and every op's cases.
+from ds_xpu.ops.core import first_use  # noqa: F401
+from ds_xpu.ops.fp_quantizer.fp_dequantize import fp_dequantize, fp_scales
+from ds_xpu.ops.fp_quantizer.fp_quantize import fp_quantize
+from ds_xpu.ops.optimizers import adam8bit, square_sums  # noqa: F401
+from ds_xpu.ops.optimizers.adam import adam_step
+from ds_xpu.ops.optimizers.lamb import lamb_step
+from ds_xpu.ops.optimizers.lion import lion_step
+from ds_xpu.ops.quantizer.dequantize import dequantize, dequantize_unsigned
+from ds_xpu.ops.quantizer.quantize import quantize, swizzle_quant
+from ds_xpu.ops.quantizer.quantized_reduction import quantized_reduction
 
 __all__ = [
     "adam_step",

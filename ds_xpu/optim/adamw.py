@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ds_xpu import settings
-from ds_xpu.ops.library import never_compiled, off_dispatcher
-from ds_xpu.ops.partition import Partition
-from ds_xpu.optim.batch import factors_for, step_counter, steps_taken
-from ds_xpu.optim.moments import TORCH_NAMES, LikeWeights, Moments, State
-from ds_xpu.optim.plan import Plan, first_seed
-from ds_xpu.patches.frame import registry
+from ds_xpu.ops.core.library import never_compiled, off_dispatcher
+from ds_xpu.ops.optimizers.partition import Partition
+from ds_xpu.optim.moments import TORCH_NAMES, FloatMoments, Moments, State
+from ds_xpu.optim.step import factors_for, first_seed, step_counter, steps_taken, take_step
 
 _UNSUPPORTED_OPTIONS = ("amsgrad", "capturable", "differentiable")
 
@@ -25,9 +22,7 @@ class AdamW(torch.optim.Optimizer):
     `foreach` and `fused` only choose among torch's implementations, so they are ignored.
     """
 
-    _moments: Moments = LikeWeights()
-    _plan: Plan | None = None
-    _patches: tuple[str, ...] = ("zero_optimizers",)  # which DeepSpeed needs to take this class
+    _moments: Moments = FloatMoments()
 
     def __init__(
         self,
@@ -57,9 +52,6 @@ class AdamW(torch.optim.Optimizer):
             "seed": seed,
         }
         super().__init__(params, defaults)
-        if not settings.flag("DS_XPU_DISABLE"):
-            for name in self._patches:
-                registry.request(name)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # torch refuses anything else
@@ -104,12 +96,7 @@ class AdamW(torch.optim.Optimizer):
 
     @never_compiled
     def _update(self) -> None:
-        # A step that fails drops the plan, and with it the gradients that it holds.
-        plan, self._plan = self._plan, None
-        if not (plan and plan.serves(self.param_groups, self.state)):
-            plan = Plan(self.param_groups, self.state, self._moments)
-        plan.run(self.param_groups)
-        self._plan = plan
+        take_step(self.param_groups, self.state, self._moments)
 
     def _restore(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

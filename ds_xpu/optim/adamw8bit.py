@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_xpu.ops import block_moments
+from ds_xpu.ops.optimizers import block_moments
 from ds_xpu.optim.adamw import AdamW
-from ds_xpu.optim.moments import TORCH_NAMES, InBlocks, State
+from ds_xpu.optim.moments import TORCH_NAMES, EightBitMoments, State
 
-_CODED_NAMES = (*InBlocks.names, "moment_format")
+_CODED_NAMES = (*EightBitMoments.names, "moment_format")
 
 
 class AdamW8bit(AdamW):
     """`ds_xpu.optim.AdamW`, with the same arguments, on block-scaled 8-bit moments."""
 
-    _moments = InBlocks()
-    _patches = (*AdamW._patches, "adamw8bit")
+    _moments = EightBitMoments()
 
     def moments(self, param: Tensor) -> tuple[Tensor, Tensor]:
         """`exp_avg` and `exp_avg_sq` as new fp32 tensors in the parameter's shape."""
@@ -54,12 +53,12 @@ class AdamW8bit(AdamW):
     def _check_saved_state(self, state: State, param: Tensor) -> None:
         if "moment_codes" not in state or "exp_avg" in state:
             return super()._check_saved_state(state, param)
-        if (version := state.get("moment_format")) != InBlocks.FORMAT:
+        if (version := state.get("moment_format")) != EightBitMoments.FORMAT:
             raise ValueError(
                 f"These 8-bit moments are in format {version}, and this ds_xpu reads format "
-                f"{InBlocks.FORMAT}. Upgrade ds_xpu."
+                f"{EightBitMoments.FORMAT}. Upgrade ds_xpu."
             )
-        codes, scales = (state[name] for name in InBlocks.names)
+        codes, scales = (state[name] for name in EightBitMoments.names)
         if (codes.dtype, scales.dtype) != (torch.int16, torch.int32):
             raise ValueError(f"The saved 8-bit moments have been cast to {codes.dtype}.")
         if not len(codes) == len(scales) == block_moments.block_count(param):
@@ -71,7 +70,7 @@ class AdamW8bit(AdamW):
 
     def _decoded(self, param: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         state = self._moments.fitted(param, self.state.get(param, {}))
-        codes, scales = (state[name].to(device) for name in InBlocks.names)
+        codes, scales = (state[name].to(device) for name in EightBitMoments.names)
         exp_avg, exp_avg_sq = block_moments.decode(codes, scales, param.numel())
         return exp_avg.view(param.shape), exp_avg_sq.view(param.shape)
 

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ds_xpu.csrc.kernels.adam_update import AdamFactors
-from ds_xpu.ops import adam, adam8bit, block_moments, partition_adam, partition_adam8bit
-from ds_xpu.ops.checks import pairs_with
-from ds_xpu.ops.rows import Column, Lists, Rows
+from ds_xpu.ops.core.checks import pairs_with
+from ds_xpu.ops.optimizers import adam, adam8bit, block_moments
+from ds_xpu.ops.optimizers.adam import AdamFactors
+from ds_xpu.ops.optimizers.rows import Column, Lists, Rows
 
 State = dict[str, Any]
 TORCH_NAMES = ("exp_avg", "exp_avg_sq")
@@ -31,12 +31,12 @@ class Moments(Protocol):
     def update(self, rows: Rows, lists: Lists, factors: AdamFactors, seeds: list[int]) -> None: ...
 
 
-class LikeWeights:
+class FloatMoments:
     """As in torch: in the parameter's own type and layout."""
 
     names = TORCH_NAMES
     columns: Sequence[Column] = adam.COLUMNS
-    update_partition: Callable[..., None] = staticmethod(partition_adam.update)
+    update_partition: Callable[..., None] = staticmethod(adam.update_partition)
 
     def can_update_in_place(self, tensor: Tensor) -> bool:
         return pairs_with(tensor, tensor)
@@ -60,14 +60,14 @@ class LikeWeights:
         return torch.empty_like(param).copy_(moment)
 
 
-class InBlocks:
+class EightBitMoments:
     """A byte each, in the order of the flattened parameter."""
 
     FORMAT = 1
 
     names = ("moment_codes", "moment_scales")
     columns: Sequence[Column] = adam8bit.COLUMNS
-    update_partition: Callable[..., None] = staticmethod(partition_adam8bit.update)
+    update_partition: Callable[..., None] = staticmethod(adam8bit.update_partition)
 
     def can_update_in_place(self, tensor: Tensor) -> bool:
         return tensor.is_contiguous()

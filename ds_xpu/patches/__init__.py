@@ -1,9 +1,22 @@
-"""Changes to other projects' internals, where they offer no hook.
+"""Small workarounds for other projects' faults, where they offer no hook.
 
-Every `Patch` in a module or package of this folder is found by itself. These modules load before
-torch does, so they import torch and DeepSpeed only inside their functions.
+`registry` finds every `Patch` in this folder. These modules load before torch does, so they import
+torch and DeepSpeed only inside their functions.
 """
 
-from ds_xpu.patches.frame.patch import TESTED_DEEPSPEED, Patch, swapped
+from collections.abc import Callable
+from dataclasses import dataclass
 
-__all__ = ["TESTED_DEEPSPEED", "Patch", "swapped"]
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Patch:
+    name: str
+    reason: str
+    # The other project's names that it replaces, written "module:Class.method". It applies
+    # wherever they exist.
+    replaces: tuple[str, ...] = ()
+    # Does its imports first and its assignments last, so that a failure leaves upstream whole.
+    apply: Callable[[], None]
+    after: str = "deepspeed"  # the module whose import sets it off
+    switch: str | None = None  # a DS_XPU_* variable, on by default, that turns it off
+    unneeded: Callable[[], str | None] = lambda: None  # why this process can do without it

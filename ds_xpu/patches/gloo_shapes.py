@@ -49,14 +49,7 @@ def _unneeded() -> str | None:
 PATCH = Patch(
     name="gloo_shapes",
     reason="gloo refuses shapes that XCCL gathers and scatters, such as a scalar into a vector.",
-    tested="torch 2.13.0",
-    # The methods are compiled, so these stand for them: they are all that call them.
-    replaces={},
-    relies_on={
-        "torch.distributed.distributed_c10d:all_gather_single": "91f48b895500",
-        "torch.distributed.distributed_c10d:reduce_scatter_single": "897e9bdcf4ae",
-        "torch.distributed.distributed_c10d:_coalescing_manager": "e945d5f39a2d",
-    },
+    replaces=tuple(f"torch.distributed:ProcessGroup.{name}" for name in _METHODS),
     apply=accept_any_shape,
     after="torch",
     unneeded=_unneeded,

@@ -94,12 +94,10 @@ def check_state(*_hook_arguments: object) -> None:
         )
 
 
-# This one sets only public levers, which `check_state` verifies, so there is no code to compare.
+# This one replaces nothing, and `check_state` verifies the outcome.
 ACCELERATE = Patch(
     name="accelerate_host_ranks",
     reason="Accelerate takes each host rank for a world of one.",
-    tested="Accelerate 1.16.0",
-    replaces={},
     apply=_prepare_accelerate,
     after="accelerate",
     unneeded=_unneeded,
@@ -107,8 +105,7 @@ ACCELERATE = Patch(
 TRAINER = Patch(
     name="trainer_host_ranks",
     reason="Without use_cpu=True, Trainer gives every host rank the same samples.",
-    tested="Transformers 5.27.1",
-    replaces={"transformers.trainer:DEFAULT_CALLBACKS": "2a6daf9edee4"},
+    replaces=("transformers.trainer:DEFAULT_CALLBACKS",),
     apply=_prepare_trainer,
     after="transformers.trainer",
     unneeded=_unneeded,

@@ -14,7 +14,7 @@ from typing import Any
 
 from ds_xpu import activation
 from ds_xpu.launch.rank import current_placement
-from ds_xpu.patches import Patch, swapped
+from ds_xpu.patches import Patch
 
 _LOOPBACK = "127.0.0.1"
 _LOCAL_NAMES = (_LOOPBACK, "localhost", "::1")
@@ -49,18 +49,44 @@ def _is_on_this_node(host: str, world_size: int) -> bool:
     return ours and world_size in (1, ranks_here)
 
 
+def _refuse_if_open(port: int) -> None:
+    """The check of the outcome, for a torch that has come to make its store in another way."""
+    import psutil
+
+    sockets = psutil.Process().net_connections("tcp")
+    addresses = {s.laddr.ip for s in sockets if s.status == "LISTEN" and s.laddr.port == port}
+    if addresses - set(_LOCAL_NAMES):
+        raise RuntimeError(
+            f"ds_xpu could not keep this torch's store, which has no password, on loopback: port "
+            f"{port} is open to the network. Upgrade ds_xpu, or accept that with {_SWITCH}=0."
+        )
+
+
 def _confine_ranks() -> None:
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    stock_store = rendezvous.TCPStore
+    stock_store, stock_create = rendezvous.TCPStore, rendezvous._create_c10d_store
+    seen_ports = set()
+
+    def confines(host: str, world_size: int) -> bool:
+        return _is_on_this_node(host, world_size) and bool(activation.choose().kind)
 
     def store(
-        *, host_name: str, port: int, world_size: int, is_master: bool, **options: Any
+        host_name: str, port: int, world_size: int, is_master: bool, *args: Any, **options: Any
     ) -> Any:
-        if _is_on_this_node(host_name, world_size) and activation.choose().kind:
-            return _loopback_store(port, world_size, is_master, **options)
-        return stock_store(host_name, port, world_size, is_master, **options)
+        seen_ports.add(port)
+        if confines(host_name, world_size):
+            return _loopback_store(port, world_size, is_master, *args, **options)
+        return stock_store(host_name, port, world_size, is_master, *args, **options)
 
-    rendezvous.TCPStore = store
+    @wraps(stock_create)
+    def create(host: str, port: int, rank: int, world_size: int, *args: Any, **options: Any) -> Any:
+        made = stock_create(host, port, rank, world_size, *args, **options)
+        # If torch did come through `store`, an open server on this port is the script's own.
+        if port not in seen_ports and confines(host, world_size):
+            _refuse_if_open(made.port)
+        return made
+
+    rendezvous.TCPStore, rendezvous._create_c10d_store = store, create
 
 
 def _agent_store(
@@ -96,14 +122,26 @@ def _confine_torchrun() -> None:
         if config.rdzv_backend == "static" and config.rdzv_endpoint:
             _, port = parse_rendezvous_endpoint(config.rdzv_endpoint, -1)
             config.rdzv_endpoint = _LOOPBACK if port == -1 else f"{_LOOPBACK}:{port}"
+        from unittest.mock import patch
+
+        from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
         from torch.distributed.elastic.rendezvous import c10d_rendezvous_backend as c10d
         from torch.distributed.elastic.rendezvous import static_tcp_rendezvous as static
         from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 
+        stock_start = LocalElasticAgent._start_workers
+        is_local = parse_rendezvous_endpoint(config.rdzv_endpoint, -1)[0] in _LOCAL_NAMES
+
+        def start_workers(agent: Any, group: Any) -> Any:
+            if is_local:
+                _refuse_if_open(group.master_port)
+            return stock_start(agent, group)
+
         with (
-            swapped(static, "TCPStore", _agent_store),
-            swapped(c10d, "TCPStore", _agent_store),
-            swapped(DynamicRendezvousHandler, "_create_tcp_store_server", _workers_store),
+            patch.object(LocalElasticAgent, "_start_workers", start_workers),
+            patch.object(static, "TCPStore", _agent_store),
+            patch.object(c10d, "TCPStore", _agent_store),
+            patch.object(DynamicRendezvousHandler, "_create_tcp_store_server", _workers_store),
         ):
             return stock_launch(config, *args, **kwargs)
 
@@ -113,10 +151,10 @@ def _confine_torchrun() -> None:
 RANKS = Patch(
     name="loopback_store",
     reason=_REASON,
-    tested="torch 2.13.0",
-    replaces={
-        "torch.distributed.rendezvous:_create_c10d_store": "198d95f66f9c"
-    },  # the TCPStore in it
+    replaces=(
+        "torch.distributed.rendezvous:_create_c10d_store",
+        "torch.distributed.rendezvous:TCPStore",
+    ),
     apply=_confine_ranks,
     after="torch",
     switch=_SWITCH,
@@ -124,13 +162,14 @@ RANKS = Patch(
 TORCHRUN = Patch(
     name="torchrun_loopback_store",
     reason=_REASON,
-    tested="torch 2.13.0",
-    replaces={
-        "torch.distributed.launcher.api:launch_agent": "83749f3bdf88",
-        f"{_AGENT}.static_tcp_rendezvous:StaticTCPRendezvous": "1e20e8c166fa",
-        f"{_AGENT}.c10d_rendezvous_backend:_create_tcp_store": "be423f3aa406",
-        f"{_HANDLER}._create_tcp_store_server": "55cebc6ebc03",
-    },
+    replaces=(
+        "torch.distributed.launcher.api:launch_agent",
+        f"{_AGENT}.static_tcp_rendezvous:TCPStore",
+        f"{_AGENT}.c10d_rendezvous_backend:TCPStore",
+        f"{_HANDLER}._create_tcp_store_server",
+        "torch.distributed.elastic.agent.server."
+        "local_elastic_agent:LocalElasticAgent._start_workers",
+    ),
     apply=_confine_torchrun,
     after="torch.distributed.launcher.api",
     switch=_SWITCH,

@@ -6,8 +6,8 @@ import sys
 from functools import wraps
 from typing import Any
 
-from ds_xpu import activation
-from ds_xpu.patches import TESTED_DEEPSPEED, Patch, swapped
+from ds_xpu import activation, notices
+from ds_xpu.patches import Patch
 
 _REASON = "When a rank dies, those on other nodes wait in oneCCL for ever."
 _SWITCH = "DS_XPU_WATCH_RANKS"
@@ -34,14 +34,19 @@ def _supervise_torchrun() -> None:
         elastic = config.max_restarts or config.min_nodes != config.max_nodes
         if elastic or not activation.choose().kind:  # an elastic job outlives its ranks
             return stock_launch(config, *args, **kwargs)
+        from unittest.mock import patch
+
         from ds_xpu.launch.supervisor import Supervisor
 
         supervisor = Supervisor("GROUP_RANK", "GROUP_WORLD_SIZE")
         try:
-            with swapped(sys.modules[_TORCH_RANKS], "Popen", supervisor.popen_class()):
-                return stock_launch(config, *args, **kwargs)
+            with patch.object(sys.modules[_TORCH_RANKS], "Popen", supervisor.popen_class()):
+                result = stock_launch(config, *args, **kwargs)
         finally:
             supervisor.finish()
+        if not supervisor.has_ranks():
+            notices.warn("this torchrun started its ranks in a new way, so none was supervised.")
+        return result
 
     api.launch_agent = launch_agent
 
@@ -49,20 +54,14 @@ def _supervise_torchrun() -> None:
 DEEPSPEED = Patch(
     name="deepspeed_lost_ranks",
     reason=_REASON,
-    tested=TESTED_DEEPSPEED,
-    replaces={"deepspeed.launcher.launch:main": "7c7302852b6a"},  # the Popen in it
+    replaces=("subprocess:Popen",),  # in the launcher's process alone
     apply=_supervise_deepspeed,
     switch=_SWITCH,
 )
 TORCHRUN = Patch(
     name="torchrun_lost_ranks",
     reason=_REASON,
-    tested="torch 2.13.0",
-    replaces={"torch.distributed.launcher.api:launch_agent": "83749f3bdf88"},
-    relies_on={
-        f"{_TORCH_RANKS}:SubprocessHandler": "f6bc40f7ee6e",
-        "torch.distributed.elastic.multiprocessing.api:SubprocessContext._poll": "bfd723226a48",
-    },
+    replaces=("torch.distributed.launcher.api:launch_agent", f"{_TORCH_RANKS}:Popen"),
     apply=_supervise_torchrun,
     after="torch.distributed.launcher.api",
     switch=_SWITCH,

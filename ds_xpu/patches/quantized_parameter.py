@@ -3,7 +3,7 @@
 from functools import wraps
 from typing import Any
 
-from ds_xpu.patches import TESTED_DEEPSPEED, Patch
+from ds_xpu.patches import Patch
 
 _CLASS = "deepspeed.linear.quantization:QuantizedParameter"
 
@@ -38,8 +38,9 @@ PATCH = Patch(
         "deepspeed.linear quantizes a weight in .cuda() but not in .xpu(), and on host devices "
         "before a checkpoint can be loaded into it."
     ),
-    tested=TESTED_DEEPSPEED,
-    replaces={f"{_CLASS}.to": "170cbcb24c96", f"{_CLASS}._ensure_quantized": "700e8c1fd555"},
-    relies_on={f"{_CLASS}.cuda": "0c04bf5bdb89"},
+    replaces=(
+        f"{_CLASS}.to",
+        f"{_CLASS}._ensure_quantized",
+    ),
     apply=_quantize_on_moving,
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from ds_xpu.patches import TESTED_DEEPSPEED, Patch
+from ds_xpu.patches import Patch
 
 
 def _stop_children(number: int, frame: object) -> None:
@@ -43,8 +43,7 @@ def _wrap_main() -> None:
 PATCH = Patch(
     name="runner_sigterm",
     reason="SIGTERM ends the `deepspeed` command and leaves its ranks running.",
-    tested=TESTED_DEEPSPEED,
-    replaces={"deepspeed.launcher.runner:main": "0869d48b2784"},
+    replaces=("deepspeed.launcher.runner:main",),
     apply=_wrap_main,
     after="deepspeed.launcher.runner",
 )

@@ -10,15 +10,13 @@ import hashlib
 import os
 import tempfile
 import uuid
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
 
-from ds_xpu import settings
+from ds_xpu import notices, settings
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.trust import distrust
 
@@ -51,7 +49,10 @@ def fetch(
             _publish(path, content, maker)
         except OSError as error:
             _unstored[path], _refusals[path.parent] = content, error.strerror or str(error)
-            _warn_once(path.parent)
+            notices.warn_once(
+                f"the kernel cache {path.parent} cannot be written ({_refusals[path.parent]}), so "
+                "every run compiles again. Set DS_XPU_CACHE to a folder that you alone may write."
+            )
         return content
 
 
@@ -148,12 +149,3 @@ def _opened(path: Path | str, flags: int, folder: int | None = None) -> Iterator
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-@cache
-def _warn_once(folder: Path) -> None:
-    warnings.warn(
-        f"ds_xpu cannot write its kernel cache {folder} ({_refusals[folder]}), so every run "
-        "compiles again. Set DS_XPU_CACHE to a folder that you alone may write.",
-        stacklevel=3,
-    )

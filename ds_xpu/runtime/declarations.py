@@ -1,41 +1,49 @@
-"""Turns the declarations in csrc/kernels/*.py into C++ headers, and packs their structs.
+"""Reads the structs and constants that the kernels mark DS_XPU_SHARED, and packs those structs.
 
-Both sides come from one layout, and the header asserts it. Nothing later would: Intel's GPU
-driver accepts an argument of the wrong size in silence.
+Every build asserts that the compiler lays a struct out as it is packed here. Nothing later would:
+Intel's GPU driver accepts an argument of the wrong size in silence.
 """
 
-import inspect
+import re
 import struct
+from collections import namedtuple
 from collections.abc import Iterator
 from functools import cache
 from operator import attrgetter
-from types import ModuleType
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ds_xpu.csrc.fields import Scalar
+from ds_xpu.csrc import KERNEL_FILES
 
-SUFFIX = ".declared.hpp"
+_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+_STRUCT = re.compile(r"^DS_XPU_SHARED struct (\w+) \{(.*?)^\};", re.MULTILINE | re.DOTALL)
+_FIELD = re.compile(r"^ +(\w+) (\w+);", re.MULTILINE)
+_CONSTANT = re.compile(r"^DS_XPU_SHARED constexpr (\w+) k(\w+) = (\S+);", re.MULTILINE)
+# Give an Address the tensor itself: the argument then keeps the memory alive until the launch.
+_ADDRESS = "Address"
+_STRUCT_CODES = {"int32_t": "i", "int64_t": "q", "uint32_t": "I", "uint64_t": "Q", "float": "f"}
+_STRUCT_CODES[_ADDRESS] = "Q"
 
 
 class _Field(NamedTuple):
     path: str  # with dots, through nested structs
-    scalar: Scalar
+    cpp_type: str
     offset: int
 
 
 class Layout:
     """Where C++ puts a struct's scalars: each at the next multiple of its alignment."""
 
-    def __init__(self, declared: type) -> None:
+    def __init__(self, fields: list[tuple[str, str]], structs: dict[str, Any]) -> None:
         self.fields: list[_Field] = []
         self.alignment = 1
         end = 0
-        for name, annotation in inspect.get_annotations(declared).items():
-            if scalar := _scalar_of(annotation):
-                size = alignment = struct.calcsize(scalar.struct_code)
-                members = [_Field(name, scalar, 0)]
+        for cpp_type, name in fields:
+            if cpp_type in _STRUCT_CODES:
+                size = alignment = struct.calcsize(_STRUCT_CODES[cpp_type])
+                members = [_Field(name, cpp_type, 0)]
             else:
-                inner = layout_of(annotation)
+                inner = structs[cpp_type].layout
                 size, alignment = inner.size, inner.alignment
                 members = [field._replace(path=f"{name}.{field.path}") for field in inner.fields]
             start = end + -end % alignment
@@ -45,10 +53,10 @@ class Layout:
 
         codes = "="
         for field in self.fields:
-            codes += f"{field.offset - struct.calcsize(codes)}x{field.scalar.struct_code}"
+            codes += f"{field.offset - struct.calcsize(codes)}x{_STRUCT_CODES[field.cpp_type]}"
         self._struct = struct.Struct(f"{codes}{self.size - struct.calcsize(codes)}x")
         self._read = attrgetter(*(field.path for field in self.fields))
-        self._addresses = [at for at, field in enumerate(self.fields) if field.scalar.is_address]
+        self._addresses = [at for at, each in enumerate(self.fields) if each.cpp_type == _ADDRESS]
 
     def pack(self, instance: Any) -> bytes:
         values = list(self._read(instance))
@@ -58,46 +66,39 @@ class Layout:
         return self._struct.pack(*values)
 
 
+def declared(file: str) -> SimpleNamespace:
+    """What `file` and its headers share. A struct is a named tuple, and kSomeName is SOME_NAME."""
+    return SimpleNamespace(**declarations(file))
+
+
+def includes(text: str) -> list[str]:
+    return _INCLUDE.findall(text)
+
+
 @cache
-def layout_of(declared: type) -> Layout:
-    return Layout(declared)
+def declarations(file: str) -> dict[str, Any]:
+    text = KERNEL_FILES[file].read_text()
+    found = {name: each for header in includes(text) for name, each in declarations(header).items()}
+    for cpp_type, name, literal in _CONSTANT.findall(text):
+        found[re.sub(r"(?<=.)(?=[A-Z])", "_", name).upper()] = _value(cpp_type, literal)
+    for name, body in _STRUCT.findall(text):
+        fields = _FIELD.findall(body)
+        found[name] = namedtuple(name, [field for _, field in fields], module=file)
+        found[name].layout = Layout(fields, found)
+    return found
 
 
-def _header_name(module_name: str) -> str:
-    return f"{module_name.rpartition('.')[2]}{SUFFIX}"
+def layout_assertions(file: str) -> Iterator[str]:
+    for name, value in declarations(file).items():
+        if isinstance(value, type):
+            layout = vars(value)["layout"]
+            yield f"static_assert(sizeof({name}) == {layout.size});\n"
+            for field in layout.fields:
+                yield f"static_assert(offsetof({name}, {field.path}) == {field.offset});\n"
 
 
-def header(module: ModuleType) -> str:
-    """The module's own constants and structs, in C++."""
-    classes = [value for value in vars(module).values() if isinstance(value, type)]
-    structs = [each for each in classes if issubclass(each, tuple)]
-    imported = {_header_name(each.__module__) for each in structs} - {_header_name(module.__name__)}
-    lines = ["#pragma once", "#include <cstddef>", "#include <cstdint>"]
-    lines += [f'#include "{name}"' for name in sorted(imported)]
-    for name, annotation in inspect.get_annotations(module).items():
-        camel_case = "k" + name.title().replace("_", "")
-        lines.append(f"constexpr {_cpp_type(annotation)} {camel_case}{{{vars(module)[name]!r}}};")
-    for declared in structs:
-        if declared.__module__ == module.__name__:
-            lines += _struct_lines(declared)
-    return "\n".join(lines) + "\n"
-
-
-def _struct_lines(declared: type) -> Iterator[str]:
-    name, layout = declared.__name__, layout_of(declared)
-    yield f"struct {name} {{"
-    for field_name, annotation in inspect.get_annotations(declared).items():
-        yield f"  {_cpp_type(annotation)} {field_name};"
-    yield "};"
-    yield f"static_assert(sizeof({name}) == {layout.size});"
-    for field in layout.fields:
-        yield f"static_assert(offsetof({name}, {field.path}) == {field.offset});"
-
-
-def _scalar_of(annotation: Any) -> Scalar | None:
-    return getattr(annotation, "__metadata__", [None])[0]
-
-
-def _cpp_type(annotation: Any) -> str:
-    scalar = _scalar_of(annotation)
-    return scalar.cpp_type if scalar else annotation.__name__
+def _value(cpp_type: str, literal: str) -> float:
+    if cpp_type != "float":
+        return int(literal, 0)
+    number = literal.removesuffix("f")
+    return float.fromhex(number) if number.startswith("0x") else float(number)

@@ -12,7 +12,6 @@ import torch
 
 from ds_xpu.runtime import cache
 from ds_xpu.runtime.compilers import compiler_inputs, icpx_release
-from ds_xpu.runtime.declarations import layout_of
 from ds_xpu.runtime.errors import KernelError, KernelUnavailable
 from ds_xpu.runtime.programs import Program
 from ds_xpu.runtime.queues import GPU_BUILD_OPTIONS, OPENERS, Geometry, Queue
@@ -36,10 +35,11 @@ class Kernel(NamedTuple):
     arguments_type: type
 
     def launch(self, arguments: Any, work_groups: int, items: int) -> None:
-        pack = layout_of(self.arguments_type).pack
         if type(arguments) is not self.arguments_type:
             raise TypeError(f"{self.name} takes {self.arguments_type}, not {type(arguments)}")
-        self.queue.launch(self.handle, pack(arguments), work_groups, items)
+        self.queue.launch(
+            self.handle, vars(self.arguments_type)["layout"].pack(arguments), work_groups, items
+        )
         _tally.get()[self.name] += 1
 
 
@@ -53,7 +53,7 @@ def geometry(device: torch.device) -> Geometry:
 
 
 def load(device: torch.device, stem: str, name: str) -> Kernel:
-    """Kernel `name` of csrc/kernels/`stem`.cpp. On a GPU, it has passed its check."""
+    """Kernel `name` of `stem`.cpp. On a GPU, it has passed its check."""
     if _tally.get() is not _launches:
         return _load_unchecked(device, stem, name)
     return _once((device, name), lambda: _checked(device, stem, name))
@@ -93,7 +93,7 @@ def _load_unchecked(device: torch.device, stem: str, name: str) -> Kernel:
     def load_it() -> Kernel:
         queue = _queue(device)
         program = Program(stem, queue.geometry.cpu_layout)
-        return Kernel(name, queue, queue.load(program, name), program.arguments_type)
+        return Kernel(name, queue, queue.load(program, name), program.arguments_type(name))
 
     return _once((device, name, "unchecked"), load_it)
 

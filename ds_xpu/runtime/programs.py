@@ -1,19 +1,14 @@
-"""A program is one file of csrc/kernels in one layout, and builds to one SPIR-V module."""
+"""A program is one op's file of kernels in one layout, and builds to one SPIR-V module."""
 
 import re
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 
-from ds_xpu.csrc import SOURCES
+from ds_xpu.csrc import KERNEL_FILES
 from ds_xpu.runtime import declarations
 from ds_xpu.runtime.cache import fetch
 from ds_xpu.runtime.compilers import compiler_inputs, find_compiler, icpx_release
 from ds_xpu.runtime.launcher import launcher_file
-
-KERNELS = SOURCES / "kernels"
-_OWN_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -27,17 +22,17 @@ class Program:
 
     @property
     def source(self) -> Path:
-        return KERNELS / f"{self.stem}.cpp"
+        return KERNEL_FILES[f"{self.stem}.cpp"]
 
     @property
     def flags(self) -> list[str]:
         layout = ["-DDS_XPU_CPU_LAYOUT"] if self.cpu_layout else []
         return ["-fno-sycl-instrument-device-code", *layout]
 
-    @property
-    def arguments_type(self) -> type:
-        """The struct that each of the program's kernels takes."""
-        return _declarations(self.stem).Arguments
+    def arguments_type(self, kernel: str) -> type:
+        """The struct that a kernel takes: `Arguments`, unless its declaration names another."""
+        named = re.search(rf"DS_XPU_KERNEL_TAKING\((\w+), {kernel},", self.source.read_text())
+        return declarations.declarations(self.source.name)[named[1] if named else "Arguments"]
 
     def files(self) -> dict[str, str]:
         """The text of the source and of each header of ours that it reaches, by file name."""
@@ -45,8 +40,9 @@ class Program:
         waiting = [self.source.name]
         while waiting:
             if (name := waiting.pop()) not in found:
-                found[name] = _text_of(name)
-                waiting += _OWN_INCLUDE.findall(found[name])
+                found[name] = KERNEL_FILES[name].read_text()
+                waiting += declarations.includes(found[name])
+        found[self.source.name] += "".join(declarations.layout_assertions(self.source.name))
         return found
 
     def inputs(self) -> list[str]:
@@ -60,19 +56,10 @@ class Program:
         return folder / self.source.name
 
 
-def _declarations(stem: str) -> ModuleType:
-    return import_module(f"ds_xpu.csrc.kernels.{stem}")
-
-
-def _text_of(name: str) -> str:
-    if name.endswith(declarations.SUFFIX):
-        return declarations.header(_declarations(name.removesuffix(declarations.SUFFIX)))
-    return (KERNELS / name).read_text()
-
-
 PROGRAMS = tuple(
     Program(source.stem, cpu_layout)
-    for source in sorted(KERNELS.glob("*.cpp"))
+    for source in KERNEL_FILES.values()
+    if source.suffix == ".cpp"
     for cpu_layout in (False, True)
 )
 

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ds_xpu.csrc.kernels.team import MAX_ITEMS
 from ds_xpu.runtime import spirv
+from ds_xpu.runtime.declarations import declared
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.install import active_runtime
 from ds_xpu.runtime.launcher import launcher
 from ds_xpu.runtime.programs import Program, build
 from ds_xpu.runtime.signals import handlers_kept
+
+_CPP = declared("team.hpp")
 
 GPU_BUILD_OPTIONS = (
     # Without this, Arc wraps offsets at 4 GB and reports nothing.
@@ -31,7 +33,7 @@ class Geometry(NamedTuple):
     @property
     def items(self) -> int:
         """Work-items in a work-group."""
-        return 1 if self.cpu_layout else min(self.max_items, MAX_ITEMS)
+        return 1 if self.cpu_layout else min(self.max_items, _CPP.MAX_ITEMS)
 
 
 class Queue(Protocol):

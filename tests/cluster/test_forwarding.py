@@ -3,7 +3,7 @@ import pytest
 from ds_xpu import settings
 from ds_xpu.hardware.selector import SELECTOR
 from ds_xpu.launch.forwarding import forwarded
-from ds_xpu.patches.frame import registry
+from ds_xpu.patches import registry
 
 
 def test_every_variable_of_ours_travels():

@@ -66,3 +66,16 @@ def test_torchrun_and_its_ranks_listen_on_loopback_alone(option, tmp_path):
         listening = json.loads((tmp_path / f"rank{rank}.json").read_text())
         assert len(listening) >= 2  # a store and gloo
         assert set(listening.values()) == {LOOPBACK}
+
+
+def test_a_torch_that_makes_its_store_in_another_way_is_refused():
+    # As if `_create_c10d_store` no longer looked TCPStore up in its own module.
+    script = (
+        "import sys, torch.distributed as dist;"
+        "sys.modules['torch.distributed.rendezvous'].TCPStore = dist.TCPStore;"
+        "next(dist.rendezvous('env://'))"
+    )
+    job = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": LOOPBACK}
+    variables = environment("host") | job | {"MASTER_PORT": str(free_port())}
+    run = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True)
+    assert run.returncode and b"is open to the network" in run.stderr

@@ -47,7 +47,7 @@ def run(major):
     cases = {name: case for name, (case, _) in CASES.items() if name[0] == major}
     env = {"FORK_PRELOAD": "transformers.models.llama.modeling_llama"}
     if major == "4":
-        folder = require_path(TOOLS / "transformers-4", ".ci/install-inference.sh")
+        folder = require_path(TOOLS / "transformers-4", ".ci/install-transformers-4.sh")
         env["PYTHONPATH"] = f"{folder}{os.pathsep}{environment('xpu')['PYTHONPATH']}"
     else:
         cases["checkpoint"] = WITH_CHECKPOINT

@@ -1,4 +1,3 @@
-import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -15,7 +14,6 @@ def without_kernels(monkeypatch):
 
     monkeypatch.setattr(kernels, "_once", refuse)
     monkeypatch.setenv("DS_XPU_REQUIRE_KERNELS", "0")
-    warnings.filterwarnings("ignore", "ds_xpu is using slower torch ops")
 
 
 @pytest.fixture(params=["kernel", "fallback"])

@@ -3,12 +3,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_xpu.ops import adam8bit, block_moments
-from ds_xpu.ops.factors import adam_factors
-from ds_xpu.ops.rows import Rows
+from ds_xpu.ops.optimizers import adam8bit, block_moments
+from ds_xpu.ops.optimizers.adam import adam_factors
+from ds_xpu.ops.optimizers.rows import Rows
 from tests.ops.test_adam import HYPER, reference
 from tests.rigs.ops import DEVICE, Guarded, launching, randn, seeded
-from tests.rigs.partitions import BF16, FP32, assert_stored
+from tests.rigs.partitions import BF16, FP32, Example, assert_stored, shapes
 
 SIZES = st.sampled_from([0, 1, 7, 127, 128, 129, 2048, 2049, 16384, 20001])
 
@@ -132,3 +132,17 @@ def test_codes_of_another_size_are_refused():
     param = torch.ones(129, device=DEVICE)
     with pytest.raises(ValueError, match=r"moment_codes\[0\] has shape \(1, 128\)"):
         step([param], [param.clone()], *([each] for each in block_moments.zeros(param[:128])))
+
+
+@seeded
+@given(shape=shapes)
+def test_a_partition_matches_float64(running, shape):
+    example = Example(**shape)
+    coded, moments = some_moments(example.size, seed=1)
+    coded = list(map(example.guarded, coded))
+    factors = adam_factors(**HYPER, weight_decay=0.1)
+    with running("partition_adam8bit"):
+        adam8bit.update_partition(example.partition, *coded, factors, seed=3)
+    before = [example.master, example.gradient, *moments]
+    assert_stepped(example.partition.master, coded, before, weight_decay=0.1)
+    example.assert_weight_is_the_master()

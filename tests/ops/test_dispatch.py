@@ -35,7 +35,7 @@ def test_with_no_compiler_it_trains_with_one_warning_or_else_refuses(tmp_path):
         [sys.executable, "-c", TRAIN], env=variables, capture_output=True, text=True
     )
     assert "trained to 0.700" in finished.stdout
-    assert finished.stderr.count("torch ops in place of its SYCL kernels, because no-g++ is") == 1
+    assert finished.stderr.count("in use in place of the SYCL kernels, because no-g++ is") == 1
     assert "KernelError: DS_XPU_REQUIRE_KERNELS is set, but no-g++" in finished.stderr
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_xpu.ops.square_sums import norm_of, square_sums
+from ds_xpu.ops.optimizers.square_sums import norm_of, square_sums
 from tests.rigs.ops import DEVICE, FLOATS, Guarded, randn, seeded
 
 SIZES = st.sampled_from([0, 1, 3, 8, 17, 4096, 16385, 32768, 70001])

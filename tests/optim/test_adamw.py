@@ -295,12 +295,10 @@ def test_a_kept_plan_follows_what_changes_between_steps(meddle):
     assert_close(run(AdamW), run(torch.optim.AdamW))
 
 
-def test_the_plan_is_kept_and_keeps_no_gradient_or_moment_alive():
+def test_a_step_keeps_no_gradient_or_moment_alive():
     optimizer = AdamW(parameters(BF16, BF16))
     params = train(optimizer, [0])
-    plan = optimizer._plan
     train(optimizer, [1, 2])
-    assert optimizer._plan is plan
     held = [weakref.ref(params[0].grad), weakref.ref(optimizer.state[params[0]]["exp_avg"])]
     optimizer.zero_grad()
     optimizer.state.clear()

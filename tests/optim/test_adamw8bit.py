@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ds_xpu.ops.partition import Partition
+from ds_xpu.ops.optimizers.partition import Partition
 from ds_xpu.optim import AdamW, AdamW8bit
 from ds_xpu.runtime.kernels import launch_counts
 from tests.optim.test_adamw import BF16, assert_identical, parameters, saved_and_loaded, train

@@ -22,7 +22,7 @@ opened = cache(open_model)
 @pytest.fixture(autouse=True)
 def as_in_a_probe(monkeypatch):
     """A probe has a host device, and so the patches. This process has neither."""
-    monkeypatch.setattr("ds_xpu.patches.frame.registry.is_applied", lambda name: True)
+    monkeypatch.setattr("ds_xpu.zero.scope.every_job", True)
 
 
 def save_model(folder, family, **changes):
@@ -40,13 +40,5 @@ def measure(cases, folder, ranks, **simulated):
     return launch(script, path, device="simulated", ranks=ranks, env=env, **simulated)
 
 
-def settled_peak(run, name, case, limit, folder):
-    """The worst rank's peak, measured again if it is past `limit`.
-
-    gloo's threads may let go of a tensor late, which now and then raises a peak.
-    """
-    ranks = run.scenario(name)
-    for _ in range(2):
-        if max(rank["peak"] for rank in ranks) > limit:
-            ranks = measure({name: case}, folder, len(ranks)).scenario(name)
-    return max(rank["peak"] for rank in ranks)
+def worst_peak(run, name):
+    return max(rank["peak"] for rank in run.scenario(name))

@@ -88,10 +88,7 @@ def test_the_estimate_is_near_the_measured_peak(ranks, tmp_path, monkeypatch):
     }
     run = peaks.measure(cases, tmp_path, ranks)
     estimates = {name: estimated(each, ranks, monkeypatch) for name, each in cases.items()}
-    ratios = {
-        name: estimate / peaks.settled_peak(run, name, cases[name], estimate / 0.95, tmp_path)
-        for name, estimate in estimates.items()
-    }
+    ratios = {name: estimate / peaks.worst_peak(run, name) for name, estimate in estimates.items()}
     assert explain(BytesIO(run.output.encode())).tables[0].rows == []  # a healthy job's log
     print({name: round(ratio, 3) for name, ratio in ratios.items()})
     assert {name: ratio for name, ratio in ratios.items() if not 0.95 <= ratio <= 1.15} == {}

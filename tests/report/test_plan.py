@@ -48,10 +48,10 @@ def planned(model, card, seq_len=2048, micro_batch=1, host_gib=64, **job):
 # What an H100 held beside the model state at the peak of the backward pass, in bytes a parameter.
 @pytest.mark.parametrize(("micro_batch", "measured"), [(1, 5.5), (4, 21.9)])
 def test_the_trace_matches_a_real_gpu(llama, micro_batch, measured):
-    from ds_xpu.planner.memory.timeline import Workload
+    from ds_xpu.zero.timeline import Workload
 
     timeline = peaks.opened(llama).trace(Workload(2048, micro_batch))
-    most = max(sum(moment.peak) for moment in timeline.moments)
+    most = max(sum(moment.peak) for moment in timeline.events)
     assert sum(timeline.sizes) == 1_235_814_400
     assert most / 1_235_814_400 == pytest.approx(measured, rel=0.02)
 
@@ -64,13 +64,13 @@ def test_the_trace_needs_no_dynamo_wrapper():
 
 @pytest.mark.parametrize("family", ["mixtral", "t5", "gemma2", "opt"])
 def test_other_kinds_of_model_are_traced(tmp_path, family):
-    from ds_xpu.planner.memory.timeline import Workload
+    from ds_xpu.zero.timeline import Workload
 
     path = peaks.save_model(tmp_path, family, num_hidden_layers=2, decoder_start_token_id=0)
     timeline = peaks.opened(path).trace(Workload(64, checkpointing=True))
-    graded = [each.parameters[0] for each in timeline.moments if each.event == "gradient"]
+    graded = [each.parameters[0] for each in timeline.events if each.event == "gradient"]
     assert sorted(graded) == timeline.trainable
-    assert sum(timeline.moments[-1].now) < max(sum(each.peak) for each in timeline.moments) / 100
+    assert sum(timeline.events[-1].now) < max(sum(each.peak) for each in timeline.events) / 100
 
 
 def test_a_big_card_gets_the_plainest_config(llama):
@@ -230,4 +230,4 @@ def test_every_plan_trains_within_its_card(tmp_path, ranks):
     assert len(cases) >= 8
     for name, case in cases.items():
         assert all(0 < loss < math.inf for rank in run.scenario(name) for loss in rank["losses"])
-        assert peaks.settled_peak(run, name, case, case["room"], tmp_path) <= case["room"], name
+        assert peaks.worst_peak(run, name) <= case["room"], name

@@ -34,10 +34,10 @@ def test_selftest_runs_every_gpu_kernel_and_an_all_reduce(monkeypatch, run_json)
 def test_one_wrong_value_fails_a_kernel(damage):
     import torch
 
-    from ds_xpu.ops.cases import cases_of
+    from ds_xpu.ops.core.cases import cases_of
     from ds_xpu.report.probes.kernels import check_and_time
 
-    case = cases_of("adam")[0]
+    (case,) = (each for each in cases_of("adam") if each.name == "adam fp32")
     problem = case.on("cpu", repeats=8)
 
     def damaged():

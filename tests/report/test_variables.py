@@ -7,7 +7,7 @@ import pytest
 from ds_xpu import settings
 from ds_xpu.commands.children import Outcome
 from ds_xpu.launch.forwarding import forwarded
-from ds_xpu.patches.frame import registry
+from ds_xpu.patches import registry
 from ds_xpu.report.checks import variables
 from ds_xpu.report.machine import Machine
 from ds_xpu.report.selftest import collectives

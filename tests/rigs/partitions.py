@@ -3,7 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
-from ds_xpu.ops.partition import Partition
+from ds_xpu.ops.optimizers.partition import Partition
 from tests.rigs.ops import FLOATS, Guarded, randn
 
 FP32, FP16, BF16 = FLOATS

@@ -2,10 +2,13 @@
 
 import gc
 import json
+import logging
 import os
 import sys
 import time
 import traceback
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 RESULTS_VARIABLE = "TEST_RESULTS_FOLDER"
@@ -48,3 +51,15 @@ def _all_ranks_finish(name):
             return True
         time.sleep(0.2)
     return False
+
+
+@contextmanager
+def notices():
+    """Yields a list, which afterwards holds what ds_xpu logged meanwhile."""
+    handler, lines = BufferingHandler(1000), []
+    logging.getLogger("ds_xpu").addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.getLogger("ds_xpu").removeHandler(handler)
+        lines += [record.getMessage() for record in handler.buffer]

@@ -1,5 +1,7 @@
 """A program with a kernel for each fault that the tests on Intel's driver must notice."""
 
+from pathlib import Path
+
 from ds_xpu.runtime.programs import Program
 
 SOURCE = """
@@ -33,6 +35,8 @@ DS_XPU_KERNEL(no_pointers, nothing)
 
 
 class Faulty(Program):
+    source = Path("faulty.cpp")
+
     def files(self):
         return Program("lion", cpu_layout=False).files() | {self.source.name: SOURCE}
 

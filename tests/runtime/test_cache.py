@@ -110,12 +110,12 @@ OPENINGS = {
 
 
 @pytest.mark.parametrize("reason", OPENINGS)
-def test_a_folder_that_others_may_write_is_neither_read_nor_written(folder, reason):
+def test_a_folder_that_others_may_write_is_neither_read_nor_written(folder, reason, caplog):
     fetch("entry", [], builder(b"theirs"))
     OPENINGS[reason](folder)
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    with pytest.warns(UserWarning, match=f"{reason}.*Set DS_XPU_CACHE"):
-        assert fetch("entry", [], builder(b"ours")) == b"ours"
+    assert fetch("entry", [], builder(b"ours")) == b"ours"
+    assert reason in caplog.text and "Set DS_XPU_CACHE" in caplog.text
     assert fetch("another", [], builder()) == b"built"
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     assert reason in cache.refusal() and reason in cache.folder_distrust()
@@ -192,7 +192,7 @@ def test_an_unwritable_folder_costs_one_warning(folder, options, reason):
     folder.mkdir()
     mount = 'mount -t tmpfs -o "$0,mode=755" tmpfs "$DS_XPU_CACHE" && exec "$@"'
     errors = python(FETCH, [*unshare, "sh", "-c", mount, options]).stderr
-    assert errors.count("cannot write its kernel cache") == 1
+    assert errors.count("cannot be written") == 1
     assert reason in errors
 
 

@@ -1,7 +1,6 @@
 """The check at first use, on Intel's CPU device standing in for a GPU that does compute."""
 
 import shutil
-import warnings
 from collections import Counter
 
 import pytest
@@ -9,9 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ds_xpu import ops, settings
-from ds_xpu.ops import first_use
-from ds_xpu.ops.cases import all_cases
-from ds_xpu.ops.dispatch import torch_ops_only
+from ds_xpu.ops.core import first_use
+from ds_xpu.ops.core.cases import all_cases
+from ds_xpu.ops.core.dispatch import torch_ops_only
 from ds_xpu.runtime import kernels
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.programs import Program, build
@@ -88,13 +87,15 @@ def test_it_leaves_no_mark_on_the_caller(new_run):
     assert kernels.launch_counts() == launches
 
 
-def test_a_wrong_kernel_never_gets_the_users_tensors_and_is_tried_again(new_run, monkeypatch):
+def test_a_wrong_kernel_never_gets_the_users_tensors_and_is_tried_again(
+    new_run, monkeypatch, caplog
+):
     queue = new_run(lion_bf16="lion_fp16")
     with pytest.raises(KernelError, match=r"lion_bf16 failed its check on Arc, driver 1: \d+ of"):
         step(torch.bfloat16)
     monkeypatch.setenv("DS_XPU_REQUIRE_KERNELS", "0")
-    with pytest.warns(UserWarning, match="slower torch ops.*Please report"):
-        step(torch.bfloat16)
+    step(torch.bfloat16)
+    assert "slower torch ops" in caplog.text and "Please report" in caplog.text
     assert queue.launches == 1
 
     queue = new_run()
@@ -109,17 +110,16 @@ def test_a_kernel_with_no_case_is_refused(new_run, monkeypatch):
         step()
 
 
-def test_a_cache_that_cannot_be_written_costs_no_warning(new_run, monkeypatch):
+def test_a_cache_that_cannot_be_written_costs_no_warning(new_run, monkeypatch, caplog):
     def refuse(*_):
         raise PermissionError
 
     monkeypatch.setattr(kernels.cache, "_publish", refuse)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for _ in range(2):
-            queue = new_run()
-            step()
-            assert queue.launches == 2
+    for _ in range(2):
+        queue = new_run()
+        step()
+        assert queue.launches == 2
+    assert caplog.messages == []
 
 
 @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)

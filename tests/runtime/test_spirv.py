@@ -2,7 +2,7 @@
 
 import pytest
 
-from ds_xpu.ops.cases import cases_of
+from ds_xpu.ops.core.cases import cases_of
 from ds_xpu.runtime import spirv
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.programs import PROGRAMS, Program, build
@@ -41,7 +41,7 @@ def test_a_double_is_noticed():
 def test_every_kernel_has_a_case(program):
     covered = {name for case in cases_of(program.stem) for name in case.kernels}
     missing = set(spirv.entry_points(build(program))) - covered
-    assert not missing, f"add a case to ds_xpu/ops/cases/{program.stem}.py"
+    assert not missing, f"add a case to the cases_for({program.stem!r}) function"
 
 
 @gpu_programs

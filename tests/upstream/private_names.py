@@ -5,13 +5,13 @@ import pkgutil
 from importlib.util import find_spec
 from pathlib import Path
 
-from ds_xpu.patches.frame import upstream
+from tests.upstream import source as upstream
 
 PROJECTS = ("torch", "deepspeed", "accelerate", "transformers", "trl", "lightning")
 PROJECTS += ("pytorch_lightning", "lightning_fabric")
 # Python's own, which are public in spite of their looks.
 _STANDARD = {"_asdict", "_exit", "_field_defaults", "_fields", "_fields_", "_make", "_replace"}
-_BY_STRING = ("getattr", "hasattr", "setattr", "delattr", "swapped")
+_BY_STRING = ("getattr", "hasattr", "setattr", "delattr")
 
 
 def is_private(name):
@@ -53,13 +53,6 @@ def uses(tree, ours):
         elif isinstance(node, ast.ClassDef):
             bare |= _overridden(node, imported)
     return full, bare - _STANDARD
-
-
-def mentioned_in(name):
-    """Whatever upstream's code at `name` defines or uses: its fingerprint covers them all."""
-    yield from name.partition(":")[2].split(".")
-    for node in (each for root in upstream.definitions(name) for each in ast.walk(root)):
-        yield from (getattr(node, field) for field in ("attr", "id") if hasattr(node, field))
 
 
 def is_declared_upstream(name):

@@ -1,8 +1,8 @@
 """Each private name of another project that the source uses has a test here, under that name.
 
-One that an import leads to is found by itself. Any other must be in code that a patch has a
-fingerprint of, or on a line of a file in names/, written "module:Class._name", or
-with dots alone for what has no Python source.
+One that an import leads to is found by itself. Any other must be in a Protocol of
+ds_xpu/zero/upstream.py, among what a patch replaces, or on a line of a file in names/. There it is
+written "module:Class._name", or with dots alone for what has no Python source.
 """
 
 import ast
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ds_xpu.patches.frame import registry
+from ds_xpu.patches import registry
 from tests.rigs.tools import REPO
 from tests.upstream import private_names
 
@@ -46,8 +46,8 @@ def test_a_declared_name_is_still_there(name):
 def test_no_private_name_goes_undeclared():
     covered = {name.replace(":", ".").rpartition(".")[2] for name in DECLARED}
     for patch in registry.declared().values():
-        for name in patch.fingerprints:
-            covered.update(private_names.mentioned_in(name))
+        covered.update(name.replace(":", ".").rpartition(".")[2] for name in patch.replaces)
+    covered.update(private_names.defined_in(TREES["ds_xpu/zero/upstream.py"]))
     assert {path: bare - covered for path, (_, bare) in USES.items() if bare - covered} == {}
 
 

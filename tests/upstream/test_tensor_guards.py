@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_xpu.ops.snapshot import layout_check
+from ds_xpu.ops.optimizers.rows import layout_check
 
 
 @pytest.mark.filterwarnings("error:ds_xpu cannot keep launch plans")

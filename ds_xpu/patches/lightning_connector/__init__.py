@@ -27,19 +27,18 @@ def _wrap(connector_name: str) -> None:
     setattr(connector_class, _METHOD, then_adopt)
 
 
-def _patch(package: str, connector: str, fingerprint: str) -> Patch:
+def _patch(package: str, connector: str) -> Patch:
     return Patch(
         name=package,
         reason='With accelerator="xpu", Lightning would use a CPU or CUDA strategy.',
-        tested="Lightning 2.6.6",
-        replaces={f"{package}.{connector}.{_METHOD}": fingerprint},
+        replaces=(f"{package}.{connector}.{_METHOD}",),
         apply=partial(_wrap, f"{package}.{connector}"),
         after=package,
         unneeded=lambda: "only a program that imports ds_xpu.lightning needs it",
     )
 
 
-TRAINER = _patch("lightning.pytorch", _TRAINER, "d349f20e51d8")
-FABRIC = _patch("lightning.fabric", _FABRIC, "dca72127b1cd")
-STANDALONE_TRAINER = _patch("pytorch_lightning", _TRAINER, "d349f20e51d8")
-STANDALONE_FABRIC = _patch("lightning_fabric", _FABRIC, "dca72127b1cd")
+TRAINER = _patch("lightning.pytorch", _TRAINER)
+FABRIC = _patch("lightning.fabric", _FABRIC)
+STANDALONE_TRAINER = _patch("pytorch_lightning", _TRAINER)
+STANDALONE_FABRIC = _patch("lightning_fabric", _FABRIC)

@@ -18,11 +18,11 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 
 from ds_xpu.commands.child import describe
 from ds_xpu.op_builder.builder import HostBuilder
-from ds_xpu.planner.config.features import offloads_to
 from ds_xpu.planner.config.parser import Parsed
 from ds_xpu.planner.config.source import Config, edited
 from ds_xpu.runtime.errors import KernelUnavailable
 from ds_xpu.runtime.queues import OPENERS
+from ds_xpu.zero.choice import offloads_to
 
 INITIALIZE = "deepspeed.initialize()"
 _WIDTH = 32

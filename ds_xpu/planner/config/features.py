@@ -1,22 +1,17 @@
 """What a trial on one device cannot show: conflicts with the real job, and idle settings."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from ds_xpu.commands.findings import Check, count
 from ds_xpu.planner.config.job import Job
 from ds_xpu.planner.config.parser import Parsed
+from ds_xpu.zero.choice import offloads_to
 
 _STAGE_3_SWITCHES = (
     "zero_quantized_weights",
     "zero_quantized_nontrainable_weights",
     "zero_quantized_gradients",
 )
-
-
-def offloads_to(offload: Any) -> str | None:
-    """ "cpu", "nvme" or None, for an offload_param or offload_optimizer section."""
-    return next((place for place in ("cpu", "nvme") if offload and offload.device == place), None)
 
 
 def check_conflicts(parsed: Parsed, job: Job) -> Iterator[Check]:

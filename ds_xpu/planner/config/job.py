@@ -27,7 +27,7 @@ class Device(NamedTuple):
 
     @classmethod
     def of(cls, model: cards.Model, memory: int | None = None) -> "Device":
-        name = model.name.removeprefix("Data Center GPU ") + " tile" * (model.tiles > 1)
+        name = model.name.removeprefix("Data Center GPU ") + (" tile" if model.tiles > 1 else "")
         has_flash = model.family in _WITH_FLASH_ATTENTION
         return cls(name, memory or model.memory or 0, model.family.allocation_cap, has_flash)
 

@@ -8,8 +8,8 @@ from ds_xpu.commands.findings import GIB, Check, Status, count, gib
 from ds_xpu.planner.config.job import Device, Job
 from ds_xpu.planner.config.parser import Parsed
 from ds_xpu.planner.memory.estimate import USABLE_SHARE, Estimate, estimate
-from ds_xpu.planner.memory.layout import Layout, layout_of
-from ds_xpu.planner.memory.timeline import Timeline, Workload, without_a_model
+from ds_xpu.zero.layout import Layout, layout_of
+from ds_xpu.zero.timeline import Timeline, Workload, without_a_model
 
 if TYPE_CHECKING:
     from ds_xpu.planner.memory.trace import Model
@@ -85,7 +85,7 @@ def _workload(parsed: Parsed, job: Job, model: "Model", layout: Layout) -> Workl
         checkpointing=job.checkpointing,
         liger=job.liger,
         lora_rank=job.lora_rank,
-        dtype=layout.traffic.dtype,
+        dtype=layout.passes.dtype,
         has_flash=job.device.has_flash if job.device else True,
     )
 
@@ -115,12 +115,12 @@ def _check_host(needed: int, available: int, job: Job) -> Check:
 
 
 def _ways_to_shrink(layout: Layout) -> str:
-    traffic = layout.traffic
+    passes = layout.passes
     ways = {
-        "turn bf16 on": traffic.weight == 4,
-        "raise the ZeRO stage": traffic.stage < 3,
-        "add offload_optimizer": not traffic.optimizer_home,
-        "add offload_param": traffic.stage == 3 and not traffic.weights_home,
+        "turn bf16 on": passes.weight == 4,
+        "raise the ZeRO stage": passes.stage < 3,
+        "add offload_optimizer": not passes.optimizer_offload,
+        "add offload_param": passes.stage == 3 and not passes.weight_offload,
     }
     advice = ", or ".join(["Use more devices", *(way for way, is_open in ways.items() if is_open)])
     return f"{advice}. `ds_xpu_report plan` finds a config that fits."
@@ -129,13 +129,13 @@ def _ways_to_shrink(layout: Layout) -> str:
 def _check_allocations(layout: Layout, result: Estimate, device: Device) -> Iterator[Check]:
     if device.allocation_cap is None:
         return
-    traffic = layout.traffic
+    passes = layout.passes
     tensors = {
-        f"The {part.name}": (part.largest_tensor, _how_to_cut(part.name, traffic.stage))
+        f"The {part.name}": (part.largest_tensor, _how_to_cut(part.name, passes.stage))
         for part in result.state
         if not part.offloaded_to
     }
-    bucket = traffic.bucket * traffic.weight * bool(traffic.stage)
+    bucket = passes.bucket * passes.weight * bool(passes.stage)
     tensors["reduce_bucket_size"] = bucket, "Lower it to 5e8."
     if all(size < result.largest_allocation for size, _ in tensors.values()):
         tensors["The model"] = result.largest_allocation, "Use fewer tokens in a micro batch."

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from ds_xpu.commands.findings import Check, Status, fix
 from ds_xpu.op_builder.catalog import builder_class
 from ds_xpu.op_builder.support import OPS
-from ds_xpu.planner.config.features import offloads_to
 from ds_xpu.planner.config.parser import Parsed
 from ds_xpu.planner.config.source import Config, value_at
+from ds_xpu.zero.choice import offloads_to
 
 # By optimizer, its builder on the device and its builder when offloaded.
 _OPTIMIZER_BUILDERS = {
@@ -42,7 +42,7 @@ def check_needs(config: Config, parsed: Parsed) -> list[Check]:
             checks.append(Check("config.ops", "fail", summary, f"Instead, {op.note}."))
         elif not builder_class(builder)().is_compatible():
             summary = f"{setting} needs the op {op.name}, which this machine cannot build."
-            command = "sudo apt install g++" + " libaio-dev" * op.needs_libaio
+            command = "sudo apt install g++" + (" libaio-dev" if op.needs_libaio else "")
             checks.append(Check("config.ops", "fail", summary, fix("Where the job runs:", command)))
     names = ", ".join(OPS[builder].name for builder in needs)
     return checks or [Check("config.ops", "ok", f"Of DeepSpeed's ops, it needs {names or 'none'}.")]

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from ds_xpu.planner.memory.gathering import Gathering
-from ds_xpu.planner.memory.gradients import NORM_BYTES, Gradients
-from ds_xpu.planner.memory.layout import Layout, Traffic
-from ds_xpu.planner.memory.state import Part, State
-from ds_xpu.planner.memory.timeline import Timeline
+from ds_xpu.zero.gathering.footprint import Gathering
+from ds_xpu.zero.layout import Layout, PassSettings
+from ds_xpu.zero.reduction.footprint import NORM_BYTES, Gradients
+from ds_xpu.zero.step.footprint import Part, State
+from ds_xpu.zero.timeline import Timeline
 
 # The rest is for the driver, oneCCL and the gaps in torch's allocator, which are not estimated.
 USABLE_SHARE = 0.85
@@ -39,14 +39,14 @@ class Estimate:
 
 
 def estimate(timeline: Timeline, layout: Layout, device_memory: int | None = None) -> Estimate:
-    traffic, state = layout.traffic, State(timeline, layout)
-    weights = state.weights * (not traffic.weights_home) + state.node_copy
+    passes, state = layout.passes, State(timeline, layout)
+    weights = state.node_copy + (0 if passes.weight_offload else state.weights)
     optimizer = state.optimizer * (1 - layout.offloaded_share)
-    passes, gradients = _passes(timeline, traffic)
-    bucket = traffic.bucket * traffic.weight * (traffic.stage == 3 and traffic.contiguous)
+    in_passes, gradients = _peak_in_passes(timeline, passes)
+    bucket = passes.bucket * passes.weight if passes.stage == 3 and passes.contiguous else 0
     copies = _copies_in_step(timeline, layout, state)
     phases = {
-        "the forward and backward pass": passes._replace(weights=weights, state=optimizer),
+        "the forward and backward pass": in_passes._replace(weights=weights, state=optimizer),
         "the optimizer's step": Peak(weights, gradients + copies, optimizer, bucket),
         "deepspeed.initialize()": _start(layout, state, weights, device_memory),
     }
@@ -58,14 +58,14 @@ def estimate(timeline: Timeline, layout: Layout, device_memory: int | None = Non
 
 
 @lru_cache(maxsize=256)
-def _passes(timeline: Timeline, traffic: Traffic) -> tuple[Peak, int]:
+def _peak_in_passes(timeline: Timeline, passes: PassSettings) -> tuple[Peak, int]:
     """The peak of all but the model state, and the bytes of gradients that the step starts with."""
-    gradients = Gradients(timeline, traffic)
+    gradients = Gradients(timeline, passes)
     # One rank that holds every weight as it is has nothing to gather.
-    gathers = traffic.ranks > 1 or traffic.weights_home or traffic.int8_frozen
-    gathering = Gathering(timeline, traffic) if traffic.stage == 3 and gathers else None
+    gathers = passes.ranks > 1 or passes.weight_offload or passes.int8_frozen
+    gathering = Gathering(timeline, passes) if passes.stage == 3 and gathers else None
     worst, most, whole = Peak(), 0, 0
-    for event, places, peak, now in timeline.moments:
+    for event, places, peak, now in timeline.events:
         before = gradients.held, gradients.buckets + whole
         gradients.spike = gradients.held, gradients.buckets
         unpacking = 0
@@ -76,12 +76,12 @@ def _passes(timeline: Timeline, traffic: Traffic) -> tuple[Peak, int]:
         elif event == "end":
             gradients.finish()
         elif gathering and event == "fetch":
-            unpacking = gathering.fetch(places) * traffic.weight
+            unpacking = gathering.fetch(places) * passes.weight
         elif gathering and event == "recomputed":
             gathering.release_recomputed(places)
         elif gathering:
             gathering.release(places)
-        whole = gathering.held * traffic.weight if gathering else 0
+        whole = gathering.held * passes.weight if gathering else 0
         during = gradients.spike[0], gradients.spike[1] + whole + unpacking
         for live, (held, buckets) in ((peak, before), (now, during)):
             if sum(live) + held + buckets > most:
@@ -92,43 +92,43 @@ def _passes(timeline: Timeline, traffic: Traffic) -> tuple[Peak, int]:
 
 def _copies_in_step(timeline: Timeline, layout: Layout, state: State) -> float:
     """The stock step copies gradients to take their norm, and again to flatten and cast them."""
-    traffic = layout.traffic
-    if traffic.fused or layout.offloaded_share == 1:
+    passes = layout.passes
+    if passes.fused or layout.offloaded_share == 1:
         return 0
     group, scratch = state.group, layout.scratch * state.group
     if layout.master_per_tensor:
         return layout.master * group + scratch
-    if traffic.stage == 0:
-        return max(8 * group, 4 * group + scratch) if traffic.weight < 4 else scratch
+    if passes.stage == 0:
+        return max(8 * group, 4 * group + scratch) if passes.weight < 4 else scratch
     largest = max(timeline.sizes[place] for place in timeline.trainable)
-    piece = largest / traffic.ranks if traffic.stage == 3 else min(largest, state.partition)
-    if traffic.sums_in_fp32 and traffic.stage < 3:  # already one flat fp32 tensor
-        return max(NORM_BYTES * piece * (traffic.stage == 2), scratch)
-    cast = layout.master * group * (layout.master != traffic.accumulator)
+    piece = largest / passes.ranks if passes.stage == 3 else min(largest, state.partition)
+    if passes.sums_in_fp32 and passes.stage < 3:  # already one flat fp32 tensor
+        return max(NORM_BYTES * piece if passes.stage == 2 else 0, scratch)
+    cast = layout.master * group if layout.master != passes.accumulator else 0
     return max(
-        NORM_BYTES * piece, traffic.accumulator * group + cast, layout.master * group + scratch
+        NORM_BYTES * piece, passes.accumulator * group + cast, layout.master * group + scratch
     )
 
 
 def _start(layout: Layout, state: State, weights: float, device_memory: int | None) -> Peak:
-    traffic = layout.traffic
+    passes = layout.passes
     master = state.master * (1 - layout.offloaded_share)
     # Each wrapper makes a gradient for the master once, and drops it.
     trial_gradient = (
-        layout.master * state.group * (not traffic.optimizer_home) * (traffic.stage > 0)
+        layout.master * state.group if passes.stage and not passes.optimizer_offload else 0
     )
     moments = [Peak(weights, trial_gradient, master)]
     if layout.master_per_tensor:  # that wrapper takes a stock step, on gradients of both widths
-        gradients = (traffic.weight + layout.master + layout.scratch) * state.trainable
+        gradients = (passes.weight + layout.master + layout.scratch) * state.trainable
         moments.append(Peak(weights, gradients, state.optimizer))
-    if traffic.stage in (1, 2):
-        moments.append(Peak(weights + traffic.weight * state.partition, 0, master))
-        flattening = weights + traffic.weight * state.trainable
+    if passes.stage in (1, 2):
+        moments.append(Peak(weights + passes.weight * state.partition, 0, master))
+        flattening = weights + passes.weight * state.trainable
         if not device_memory or flattening <= device_memory:  # else it goes through the host
             moments.append(Peak(flattening))
-    if traffic.stage == 3 and not traffic.weights_home:
+    if passes.stage == 3 and not passes.weight_offload:
         # Likewise from DeepSpeed 0.20.4 on. It recovers if the room runs out, so this fails no job.
-        flattening = weights + traffic.weight * state.partition
+        flattening = weights + passes.weight * state.partition
         if not device_memory or flattening <= USABLE_SHARE * device_memory:
             moments.append(Peak(flattening))
     return max(moments, key=sum)

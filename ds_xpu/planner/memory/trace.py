@@ -11,7 +11,7 @@ from ds_xpu.commands.findings import UsageError
 from ds_xpu.planner.memory import stand_ins
 from ds_xpu.planner.memory.fake_device import FakeDevice, fake
 from ds_xpu.planner.memory.model import build, load_config
-from ds_xpu.planner.memory.timeline import Event, Live, Moment, Timeline, Workload
+from ds_xpu.zero.timeline import Event, Live, Timeline, TimelineEvent, Workload
 
 _ACTIVATIONS, _LOGITS, _GRADIENTS = range(3)
 _USUAL_LENGTH = 2048
@@ -75,7 +75,7 @@ class _Tracer:
         self._head = model.get_output_embeddings()
         self._head_shape = tuple(self._head.weight.shape) if self._head else (-1, -1)
         self._live, self._peak = [0, 0, 0], Live()
-        self._moments: list[Moment] = []
+        self._moments: list[TimelineEvent] = []
         self._in_backward = False
         self._fetched_for_backward: tuple[int, ...] = ()
 
@@ -149,7 +149,7 @@ class _Tracer:
 
     def _note(self, event: Event, places: tuple[int, ...]) -> None:
         now = Live(*self._live)
-        self._moments.append(Moment(event, places, self._peak, now))
+        self._moments.append(TimelineEvent(event, places, self._peak, now))
         self._peak = now
 
     def _part_of(self, tensor: torch.Tensor) -> int:

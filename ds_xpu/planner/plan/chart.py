@@ -28,9 +28,11 @@ def draw(choices: list[dict[str, Any]], card_memory: int) -> list[RenderableType
     for heading in ("GiB", *_COLOURS, "peak", "host"):
         table.add_column(heading, justify="right")
     for number, choice in enumerate(choices, 1):
-        label = f"{'*' * choice['chosen']}{number}"
+        label = f"*{number}" if choice["chosen"] else str(number)
         verdict = "" if choice["fits"] else " (does not fit)"
-        chart.append(f"{label:>3} {choice['name']}{verdict}\n    ", "bold" * choice["chosen"])
+        chart.append(
+            f"{label:>3} {choice['name']}{verdict}\n    ", "bold" if choice["chosen"] else ""
+        )
         chart.append_text(_bar(choice["parts"], card_memory))
         chart.append(f" {gib(choice['peak_bytes'])}\n")
         sizes = (*choice["parts"].values(), choice["peak_bytes"], choice["host_bytes"])

@@ -66,7 +66,7 @@ def _report(facts: dict[str, Any], job: Job, path: str | None) -> Report:
     command = f"{start} {shlex.join(trainer)}"
     # An option to a line, since a line that the terminal wrapped would spoil the paste.
     lines = start + "".join(
-        " \\\n   " * word.startswith("--") + f" {shlex.quote(word)}" for word in trainer
+        (" \\\n   " if word.startswith("--") else "") + f" {shlex.quote(word)}" for word in trainer
     )
     fields |= {key: best[key] for key in ("peak_bytes", "host_bytes")}
     fields |= {"command": command, "trainer_arguments": trainer}

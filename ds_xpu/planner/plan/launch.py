@@ -12,7 +12,7 @@ def trainer_arguments(choice: dict[str, Any], config: dict[str, Any], path: str)
         *("--gradient_accumulation_steps", str(config["gradient_accumulation_steps"])),
         # Spelt out, since TRL turns it on by default and Trainer does not.
         *("--gradient_checkpointing", str(choice["checkpointing"]).lower()),
-        *["--use_liger_kernel"] * choice["liger"],
+        *(["--use_liger_kernel"] if choice["liger"] else []),
     ]
 
 

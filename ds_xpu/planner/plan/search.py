@@ -9,11 +9,11 @@ from ds_xpu.commands.findings import count, gib
 from ds_xpu.planner.config.parser import Parsed
 from ds_xpu.planner.config.trainer import fill_auto
 from ds_xpu.planner.memory.estimate import USABLE_SHARE, Estimate, estimate
-from ds_xpu.planner.memory.layout import layout_of
-from ds_xpu.planner.memory.state import State
-from ds_xpu.planner.memory.timeline import Timeline, Workload
 from ds_xpu.planner.memory.trace import Model
 from ds_xpu.planner.plan.choices import Choice, Request, all_choices
+from ds_xpu.zero.layout import layout_of
+from ds_xpu.zero.step.footprint import State
+from ds_xpu.zero.timeline import Timeline, Workload
 
 USUAL_LORA_RANK = 16
 _LENGTHS = [1 << power for power in range(7, 20)]
@@ -90,7 +90,7 @@ def options(request: Request, model: Model, only_frugal: bool = False) -> list[O
     return [
         each
         for each in found
-        if each.layout.traffic.fused or not (each.choice.bf16_masters or each.choice.moments_8bit)
+        if each.layout.passes.fused or not (each.choice.bf16_masters or each.choice.moments_8bit)
     ]
 
 

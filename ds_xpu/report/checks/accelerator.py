@@ -2,25 +2,25 @@
 
 import os
 
-from packaging.version import Version
-
-from ds_xpu import activation
+from ds_xpu import activation, versions
 from ds_xpu.commands.findings import Check, count, fix
 from ds_xpu.launch import legacy
 from ds_xpu.report.checks.blame import Symptom, known_fix
 from ds_xpu.report.machine import Machine, installed_version
 
-OLDEST_DEEPSPEED = "0.20.3"
 _RETIRED_ACCELERATOR = "intel-extension-for-deepspeed"
 _FILTERS = ("env.settings", "env.affinity-mask", "env.device-selector", "env.device-order")
 
 
 def imports(machine: Machine) -> Check:
     version, outcome = installed_version("deepspeed"), machine.probe("deepspeed")
-    install = f"pip install 'deepspeed>={OLDEST_DEEPSPEED}'"
-    if version and Version(version).release < Version(OLDEST_DEEPSPEED).release:
-        summary = f"DeepSpeed {version} is older than {OLDEST_DEEPSPEED}, which ds_xpu needs."
-        return Check("deepspeed.import", "fail", summary, fix("Upgrade it:", install))
+    install = versions.install_command()
+    if version and not versions.supports_deepspeed(version):
+        summary = (
+            f"ds_xpu is not tested on DeepSpeed {version}, so jobs take the slower stock step, "
+            "and bf16 masters and AdamW8bit are refused."
+        )
+        return Check("deepspeed.import", "fail", summary, fix("Install one that it is:", install))
     if outcome.facts.get("imported"):
         return Check("deepspeed.import", "ok", f"DeepSpeed {version or 'from source'}")
     if outcome.facts.get("missing") == "deepspeed":
@@ -73,8 +73,7 @@ def patches(machine: Machine) -> Check:
     rows = outcome.facts.get("patches", [])
     if aside := [row for row in rows if row["stood_aside"]]:
         summary = " ".join(f"{row['patch']} stands aside: {row['why']}." for row in aside)
-        tested = "; ".join(dict.fromkeys(str(row["tested"]) for row in aside))
-        advice = f"Upgrade ds_xpu, or install what it was tested on: {tested}."
+        advice = "Upgrade ds_xpu, or install the versions that docs/activation.md lists."
         return Check("deepspeed.patches", "warn", summary, advice)
     applied = sum(row["applied"] for row in rows)
     return Check(

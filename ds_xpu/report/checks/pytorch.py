@@ -37,7 +37,10 @@ def imports(machine: Machine) -> Check:
         known_fix(outcome, fix("Reinstall it:", _install_torch("--force-reinstall"))),
         causes=("env.settings",),
         # torch imports an installed IPEX by itself.
-        suspects=("env.library-path", *["legacy.packages"] * _names_legacy(outcome.problem)),
+        suspects=(
+            "env.library-path",
+            *(["legacy.packages"] if _names_legacy(outcome.problem) else []),
+        ),
     )
 
 

@@ -13,7 +13,7 @@ from ds_xpu.commands.findings import Check, fix
 from ds_xpu.hardware.pci import parse_cpu_list
 from ds_xpu.launch import hazards
 from ds_xpu.launch.collectives import BACKEND, asked_backend
-from ds_xpu.patches.frame import registry
+from ds_xpu.patches import registry
 from ds_xpu.report.machine import Machine, host_devices
 
 _PREFIX = "DS_XPU_"

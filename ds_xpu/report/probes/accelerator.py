@@ -22,6 +22,6 @@ def run() -> Iterator[Facts]:
         "count": accelerator.device_count(),
         "step": "trying ds_xpu's patches",
     }
-    from ds_xpu.patches.frame.registry import survey
+    from ds_xpu.patches.registry import survey
 
     yield {"patches": survey()}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ds_xpu.commands.child import Facts, describe
-from ds_xpu.ops.cases import PATTERN_LENGTH, Case, all_cases
+from ds_xpu.ops.core.cases import PATTERN_LENGTH, Case, all_cases
 from ds_xpu.report.selftest.timing import seconds
 from ds_xpu.runtime import kernels, spirv
 from ds_xpu.runtime.programs import PROGRAMS, build

@@ -18,6 +18,7 @@ import transformers
 from deepspeed.accelerator import get_accelerator
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from tests.rigs.collectives import through_the_host
 from tests.rigs.worker import run_scenarios
 
 
@@ -76,5 +77,6 @@ def measure(case):
 if __name__ == "__main__":
     deepspeed.init_distributed(get_accelerator().communication_backend_name())
     get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
+    through_the_host()
     cases = json.loads(Path(sys.argv[1]).read_text())
     run_scenarios({name: partial(measure, case) for name, case in cases.items()})

@@ -40,6 +40,8 @@ def driver(gpu, cards=1, tiles=1):
         "GPU_DRIVER_LIBRARIES": str(require_path(_LIBRARIES, ".ci/install-gpu-driver.sh")),
         "GPU_DRIVER_PYTHON": sys.executable,
         LIBRARY_VARIABLE: str(_build_library()),
+        # Or the loader would list the driver only if the system has a file of the same name.
+        "ZE_ENABLE_ALT_DRIVERS": str(_LIBRARIES / "libze_intel_gpu.so.1"),
         "NEOReadDebugKeys": "1",
         "ProductFamilyOverride": product,
         "HardwareInfoOverride": shape,

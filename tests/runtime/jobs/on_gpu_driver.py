@@ -2,14 +2,13 @@
 
 import os
 import sys
-import warnings
 from contextlib import suppress
 from functools import partial
 
 import torch
 
 from ds_xpu import ops
-from ds_xpu.ops.cases import all_cases
+from ds_xpu.ops.core.cases import all_cases
 from ds_xpu.optim import AdamW
 from ds_xpu.runtime import kernels, spirv
 from ds_xpu.runtime.errors import KernelError
@@ -17,7 +16,7 @@ from ds_xpu.runtime.install import active_runtime
 from ds_xpu.runtime.programs import PROGRAMS, build
 from tests.rigs.gpu_driver import lending, trace
 from tests.rigs.gpu_driver.native import library
-from tests.rigs.worker import run_scenarios
+from tests.rigs.worker import notices, run_scenarios
 from tests.runtime.faulty_kernels import FAULTY
 
 DEVICE = torch.device("xpu", 0)
@@ -81,11 +80,10 @@ def first_use():
     except KernelError as error:
         outcome["required"] = str(error)
     os.environ["DS_XPU_REQUIRE_KERNELS"] = "0"
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with notices() as lines:
         outcome["results"] = [step(), step()]
     os.environ["DS_XPU_REQUIRE_KERNELS"] = "1"
-    return outcome | {"warnings": [str(each.message) for each in caught]}
+    return outcome | {"warnings": lines}
 
 
 def every_first_use():

@@ -1,1 +1,0 @@
-"""The kernels' arithmetic in torch ops, for machines where no kernel can be built."""

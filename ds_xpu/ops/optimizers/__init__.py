@@ -1,0 +1,1 @@
+"""The optimizers' updates and the gradient norm."""

@@ -1,0 +1,23 @@
+"""ds_xpu's ZeRO: subclasses of DeepSpeed's optimizer wrappers. docs/step.md follows a step.
+
+The words used here:
+
+- A wrapper is what DeepSpeed puts around the script's optimizer, and calls `engine.optimizer`.
+- The weights are what the model computes with. A master is the copy that the optimizer updates.
+- A partition is the part of a flattened parameter group that one rank updates.
+- The stock step is DeepSpeed's own, and the fused step is ours.
+"""
+
+from types import SimpleNamespace
+
+from ds_xpu import settings
+
+SWITCH = "DS_XPU_FUSED_STEP"
+ADAMW_8BIT = "adamw8bit"  # DeepSpeed lowers the case of the names that it knows
+
+# The seam sets this on ds_xpu's accelerator. On another, only ds_xpu's optimizers are served.
+scope = SimpleNamespace(every_job=False)
+
+
+def stock_step_asked_for() -> bool:
+    return not settings.flag(SWITCH, default=True)

@@ -1,0 +1,1 @@
+"""How ZeRO-3 gathers weights for the two passes."""

@@ -1,0 +1,114 @@
+"""The facts of a DeepSpeed config that decide what is kept where, and in how many bytes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from deepspeed.runtime.config import DtypeEnum
+
+from ds_xpu.ops.optimizers.block_moments import BLOCK_SIZE
+from ds_xpu.zero import ADAMW_8BIT, stock_step_asked_for
+from ds_xpu.zero.choice import offloads_to, why_stock
+from ds_xpu.zero.reduction.strategies import Reduction, choose_reduction
+from ds_xpu.zero.step.rules import FUSED_NAMES
+
+_ONE_MOMENT = ("lion", "adagrad", "sgd")  # the others, like Adam, are taken to have two
+# With none in the config, Trainer passes torch's fused AdamW.
+_ONE_PASS_OPTIMIZERS = (*FUSED_NAMES, "")
+_BYTES_OF_8_BIT_MOMENTS = 2 + 4 / BLOCK_SIZE  # with a scale for each block
+
+
+@dataclass(frozen=True)
+class PassSettings:
+    """How gradients and weights move during the two passes. Sizes are in elements."""
+
+    stage: int
+    ranks: int
+    fused: bool
+    reduction: type[Reduction]  # below stage 3
+    norm_in_place: bool  # with offload, where the rest of the step is stock
+    dtype: torch.dtype
+    accumulator: int  # bytes of a gradient, where it is summed
+    accumulates: bool
+    bucket: int
+    overlap: bool
+    contiguous: bool
+    optimizer_offload: str | None
+    weight_offload: str | None
+    prefetch: int
+    most_live: int
+    reuse_distance: int
+    persistence_threshold: int
+    gathers_singly: bool
+    int8_frozen: bool
+
+    @property
+    def weight(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def sums_in_fp32(self) -> bool:
+        return self.accumulator > self.weight
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`master`, `moments` and `scratch` are bytes for each parameter of a rank's partition."""
+
+    passes: PassSettings
+    master: int
+    moments: float
+    scratch: int  # what the optimizer allocates while it steps
+    master_per_tensor: bool  # 16 bits without ZeRO, unless the optimizer is DeepSpeed's Adam
+    sub_group: int
+    offloaded_share: float
+    pinned: bool
+    node_copy_ranks: int
+
+
+def layout_of(parsed: Any, ranks: int) -> Layout:
+    zero, fp16, bf16 = parsed.zero_config, parsed.float16_config, parsed.bfloat16_config
+    stage = int(zero.stage)
+    dtype = torch.float16 if fp16.enabled else torch.bfloat16 if bf16.enabled else torch.float32
+    in_fp32 = parsed.grad_accum_dtype in DtypeEnum.fp32._all_values
+    fused = why_stock(parsed) is None
+    passes = PassSettings(
+        stage=stage,
+        ranks=ranks,
+        fused=fused,
+        reduction=choose_reduction(
+            parsed, fused, ranks, dtype, torch.float32 if in_fp32 else dtype
+        ),
+        norm_in_place=not stock_step_asked_for(),
+        dtype=dtype,
+        accumulator=4 if in_fp32 else dtype.itemsize,
+        accumulates=parsed.gradient_accumulation_steps > 1,
+        bucket=int(zero.reduce_bucket_size),
+        overlap=bool(zero.overlap_comm),
+        contiguous=zero.contiguous_gradients,
+        optimizer_offload=offloads_to(zero.offload_optimizer) if stage else None,
+        weight_offload=offloads_to(zero.offload_param) if stage == 3 else None,
+        prefetch=zero.prefetch_bucket_size,
+        most_live=zero.max_live_parameters,
+        reuse_distance=zero.max_reuse_distance,
+        persistence_threshold=zero.param_persistence_threshold,
+        gathers_singly=zero.allgather_sequential,
+        int8_frozen=stage == 3 and zero.zero_quantized_nontrainable_weights,
+    )
+    name, offloaded = (parsed.optimizer_name or "").lower(), passes.optimizer_offload is not None
+    master = 2 if fp16.fp16_master_weights_and_grads or bf16.bf16_master_weights_and_grads else 4
+    moment = 2 if bf16.bf16_optimizer_states else 4
+    moments = moment * (1 if name in _ONE_MOMENT else 2)
+    torch_adam = (parsed.optimizer_params or {}).get("torch_adam")
+    is_flat = stage > 0 or (name in ("adam", "adamw") and not torch_adam)
+    return Layout(
+        passes,
+        master=master,
+        moments=_BYTES_OF_8_BIT_MOMENTS if name == ADAMW_8BIT else moments,
+        scratch=master if torch_adam or name not in _ONE_PASS_OPTIMIZERS else 0,
+        master_per_tensor=passes.weight < 4 and not is_flat,
+        sub_group=int(zero.sub_group_size),
+        offloaded_share=(zero.offload_optimizer.ratio if stage == 3 else 1) if offloaded else 0,
+        pinned=offloaded and zero.offload_optimizer.pin_memory,
+        node_copy_ranks=zero.zero_hpz_partition_size if stage == 3 else 1,
+    )

@@ -1,0 +1,1 @@
+"""How ZeRO-1 and ZeRO-2 bring each rank the averaged gradient of its partition."""

@@ -1,0 +1,59 @@
+"""The one place where ds_xpu enters DeepSpeed's engine: its choice of an optimizer wrapper.
+
+This module loads while DeepSpeed or `ds_xpu.optim` may be half loaded, so it imports late.
+"""
+
+from functools import wraps
+from typing import Any
+
+from ds_xpu import versions
+from ds_xpu.launch.rank import warn_once_per_job
+from ds_xpu.zero import ADAMW_8BIT, scope, stock_step_asked_for
+
+
+def install(every_job: bool) -> None:
+    import deepspeed
+    from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
+
+    scope.every_job |= every_job
+    if ADAMW_8BIT in DEEPSPEED_OPTIMIZERS:
+        return
+    stock = deepspeed.DeepSpeedEngine._configure_optimizer
+
+    @wraps(stock)
+    def configure(engine: Any, client_optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        _let_zero_accept_our_optimizers()
+        if not versions.supports_deepspeed(deepspeed.__version__):
+            _refuse_or_warn(engine, client_optimizer, deepspeed.__version__)
+            return stock(engine, client_optimizer, *args, **kwargs)
+        from ds_xpu.zero.construction import optimizer_for, our_wrappers
+
+        with our_wrappers(engine):
+            stock(engine, optimizer_for(engine, client_optimizer), *args, **kwargs)
+
+    DEEPSPEED_OPTIMIZERS.append(ADAMW_8BIT)
+    deepspeed.DeepSpeedEngine._configure_optimizer = configure
+
+
+def _let_zero_accept_our_optimizers() -> None:
+    from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
+
+    from ds_xpu.optim import AdamW, AdamW8bit
+
+    if AdamW not in ZERO_SUPPORTED_OPTIMIZERS:
+        ZERO_SUPPORTED_OPTIMIZERS.extend([AdamW, AdamW8bit])
+
+
+def _refuse_or_warn(engine: Any, client_optimizer: Any, version: str) -> None:
+    """On a DeepSpeed that our wrappers were not tested on. This asks little of it."""
+    from ds_xpu.optim import AdamW8bit
+
+    cure = f"is not tested on DeepSpeed {version}. Run: {versions.install_command()}"
+    by_name = client_optimizer is None and engine.optimizer_name() == ADAMW_8BIT
+    if by_name or isinstance(client_optimizer, AdamW8bit):
+        raise RuntimeError(f"AdamW8bit needs ds_xpu's optimizer step, which {cure}")
+    if stock_step_asked_for() or not scope.every_job:
+        return
+    if getattr(engine, "bf16_master_weights_and_gradients", bool)():
+        raise RuntimeError(f"bf16 masters hardly learn without ds_xpu's step, which {cure}")
+    warn_once_per_job("DEEPSPEED", f"DeepSpeed's slower stock step is in use, since ours {cure}")

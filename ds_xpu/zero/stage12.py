@@ -1,0 +1,214 @@
+"""The wrapper for ZeRO-1 and ZeRO-2."""
+
+import math
+from collections.abc import Callable, Container
+from functools import partial
+from typing import Any
+
+import torch
+from deepspeed import comm as dist
+from deepspeed.runtime.utils import all_gather_dp_groups
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
+from deepspeed.runtime.zero.stage_1_and_2 import (
+    INITIAL_MICRO_STEP_ID,
+    OPTIMIZER_ALLGATHER_TIMER,
+    OPTIMIZER_GRADIENTS_TIMER,
+    OPTIMIZER_STEP_TIMER,
+    OPTIMIZER_TIMERS,
+)
+from torch import Tensor
+
+from ds_xpu.ops.optimizers.square_sums import square_sums
+from ds_xpu.zero import stock_step_asked_for, upstream
+from ds_xpu.zero.eight_bit.fragments import show_values
+from ds_xpu.zero.reduction.strategies import reduction_for
+from ds_xpu.zero.step.norm import (
+    GradientNorm,
+    as_tensor,
+    grad_scale,
+    is_copy,
+    read_gradients,
+    sums_to_norms,
+)
+from ds_xpu.zero.step.update import Shard, update
+from ds_xpu.zero.wrapper import Wrapper, timed
+
+_MOVED_APART = (OffloadStateTypeEnum.hp_params, OffloadStateTypeEnum.lp_params)
+
+
+class Stage12(Wrapper, upstream.StockStage12):
+    def __init__(self, engine: Any, fused: bool, *args: Any, **kwargs: Any) -> None:
+        self._shared_masters: list[int] = []  # the groups whose bf16 master is the weight itself
+        self._reads_norm_in_place = not stock_step_asked_for()
+        super().__init__(engine, fused, *args, **kwargs)
+        self.reduction = reduction_for(engine, fused)(self)
+        self._share_masters()
+
+    # The backward pass.
+
+    def reduce_independent_p_g_buckets_and_remove_grads(self, param: Tensor, i: int) -> None:
+        self.reduction.add(param, i)
+
+    def copy_grads_in_partition(self, param: Tensor, group_idx: int | None = None) -> None:
+        self.reduction.keep(param, group_idx)
+
+    def get_all_grad_tensors(self, tensor_list: list[Tensor], dtype: Any) -> list[Tensor]:
+        return self.reduction.collect(tensor_list, dtype)
+
+    def independent_gradient_partition_epilogue(self) -> None:
+        self.reduction.finish()
+
+    # The step.
+
+    def fused_step(self) -> None:
+        self.micro_step_id = INITIAL_MICRO_STEP_ID
+        with timed(self.timers, OPTIMIZER_GRADIENTS_TIMER):
+            norm, self.overflow = self._read_gradients()
+        if norm == math.inf and (self.check_grad_overflow or self.dtype != torch.bfloat16):
+            self.overflow = True
+        unscaled_norm = norm / self.loss_scale
+        self._update_scale(self.overflow)
+
+        with timed(self.timers, OPTIMIZER_STEP_TIMER):
+            scale = grad_scale(norm, self.loss_scale, self.clip_grad)
+            for index in range(len(self.bit16_groups)):
+                if not self.overflow:
+                    self._update_group(index, scale)
+                self._release_gradients(index)
+        with timed(self.timers, OPTIMIZER_ALLGATHER_TIMER):
+            if not self.overflow:
+                self._share_weights()
+
+        if not self.compute_grad_norm:
+            self._global_grad_norm = None
+        else:
+            self._global_grad_norm = math.inf if self.overflow else as_tensor(unscaled_norm)
+        if not self.overflow:
+            self._lazy_init_hp_params_optimizer_state()
+            self.timers.log(OPTIMIZER_TIMERS)
+
+    def _own_weights(self, index: int) -> Tensor:
+        """This rank's partition of a group's weights."""
+        rank = dist.get_rank(group=self.real_dp_process_group[index])
+        return self.parallel_partitioned_bit16_groups[index][rank]
+
+    def _read_gradients(self) -> GradientNorm:
+        if not (self.compute_grad_norm or self.check_grad_overflow):
+            return GradientNorm(0.0, False)
+        counted: list[Tensor] = []
+        copies: list[Tensor] = []
+        for index, params in enumerate(self.params_in_partition):
+            pieces = self.averaged_gradients[index]
+            grads = (each for each in pieces if each.numel() and not hasattr(each, "_zero_padding"))
+            # Any piece beyond the last parameter is padding.
+            for param, grad in zip(filter(Tensor.numel, params), grads, strict=False):
+                (copies if is_copy(param, self.model_parallel_rank) else counted).append(grad)
+
+        # Experts' partitions too are spread over the data-parallel group, each on one rank.
+        scope = (self.dp_process_group, self.model_parallel_group)
+        found = read_gradients(
+            {scope: counted}, copies, scope if self.check_grad_overflow else None
+        )
+        return found if self.compute_grad_norm else found._replace(norm=0.0)
+
+    def _update_group(self, index: int, scale: float) -> None:
+        groups = self.optimizer.param_groups
+        master = self.single_partition_of_fp32_groups[index]
+        shard = Shard(
+            groups[index], master, self.averaged_gradients[index], self._own_weights(index)
+        )
+        self.optimizer.param_groups = [groups[index]]  # hooks are shown one group at a time
+        try:
+            update(self.optimizer, [shard], scale)
+        finally:
+            self.optimizer.param_groups = groups
+
+    def _release_gradients(self, index: int) -> None:
+        self.free_grad_in_param_list(self.bit16_groups[index])
+        self._release_preflattened_grad_buffers(index)
+        self.averaged_gradients[index] = self.all_grad_tensors[index] = None
+
+    def _share_weights(self) -> None:
+        all_gather_dp_groups(
+            self.bit16_groups_flat,
+            self.parallel_partitioned_bit16_groups,
+            self.real_dp_process_group,
+            self.nccl_start_alignment_factor,
+            self.allgather_bucket_size,
+        )
+        # A script may have pointed a parameter elsewhere since the last step.
+        for index in range(len(self.bit16_groups)):
+            self._update_model_bit16_weights(index)
+
+    # The norm under offload, which DeepSpeed takes from an fp64 copy of each gradient.
+
+    def set_norm_for_param_grad_in_gpu(self, param: Tensor) -> None:
+        if not self._reads_norm_in_place:
+            return super().set_norm_for_param_grad_in_gpu(param)
+        key = self.get_param_id(param)
+        _, start, _, count = self.grad_position[key]
+        grad = self.get_param_gradient_attribute(param)
+        grad = param.grad if grad is None else grad
+        assert grad is not None
+        owned = grad.view(-1)[start : start + count]
+        self.norm_for_param_grads[key] = square_sums([owned], owned.device)
+
+    def complete_grad_norm_calculation_for_cpu_offload(self, params: list[Tensor]) -> Tensor:
+        sums_to_norms(self.norm_for_param_grads)
+        return super().complete_grad_norm_calculation_for_cpu_offload(params)
+
+    # bf16 masters that are the weights themselves, as ZeRO-3 has them, and 8-bit moments.
+
+    def _share_masters(self) -> None:
+        for index, master in enumerate(self.single_partition_of_fp32_groups):
+            if self.fused and master.dtype == self._own_weights(index).dtype == torch.bfloat16:
+                master.data = self._own_weights(index)
+                self._shared_masters.append(index)
+        if self._shared_masters:
+            self._link_all_hp_params()
+            self._relink_hp_params_optimizer_state()
+
+    def _link_all_hp_params(self) -> None:
+        super()._link_all_hp_params()
+        if self.has_8_bit_moments:
+            show_values(self.optimizer, self.bit16_groups, self.single_partition_of_fp32_groups)
+        for index in self._shared_masters:
+            for param in self.bit16_groups[index]:
+                param.set_full_hp_param = partial(
+                    _set_every_replica, param.set_full_hp_param, param
+                )
+
+    def _get_groups_without_padding(self, groups_with_padding: list[Tensor]) -> list[Tensor]:
+        masters = super()._get_groups_without_padding(groups_with_padding)
+        if not self._shared_masters:
+            return masters
+        # torch saves all the storage behind a view, which here is every rank's partition.
+        return [master.detach().to("cpu", copy=True) for master in masters]
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super().load_state_dict(*args, **kwargs)
+        if self.has_8_bit_moments:  # which drops DeepSpeed's views of the loaded values
+            self._relink_hp_params_optimizer_state()
+
+    def offload_states(
+        self, include: Container[Any] | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        # DeepSpeed moves masters and weights separately, and a view would hold on to memory.
+        if include is None or any(kind in include for kind in _MOVED_APART):
+            while self._shared_masters:
+                master = self.single_partition_of_fp32_groups[self._shared_masters.pop()]
+                master.data = master.data.clone()
+        super().offload_states(include, *args, **kwargs)
+
+    def reload_states(self, *args: Any, **kwargs: Any) -> None:
+        super().reload_states(*args, **kwargs)
+        if not self._shared_masters:
+            self._share_masters()
+
+
+def _set_every_replica(
+    stock: Callable[..., None], param: Tensor, value: Tensor, optim_state_key: str | None = None
+) -> None:
+    stock(value, optim_state_key)
+    if optim_state_key is None:  # else each replica would change only in the part that it owns
+        param.data.copy_(value.reshape(param.shape))

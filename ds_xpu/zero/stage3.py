@@ -1,0 +1,146 @@
+"""The wrapper for ZeRO-3."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.utils import is_model_parallel_parameter
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.runtime.zero.stage3 import OPTIMIZER_STEP_TIMER
+from deepspeed.runtime.zero.utils import get_norm_dtype
+from torch import Tensor
+
+from ds_xpu.ops.optimizers.square_sums import square_sums
+from ds_xpu.zero import stock_step_asked_for, upstream
+from ds_xpu.zero.eight_bit.fragments import decoded, names_moment
+from ds_xpu.zero.step import norm
+from ds_xpu.zero.step.update import Shard, update
+from ds_xpu.zero.wrapper import Wrapper, timed
+
+
+class Stage3(Wrapper, upstream.StockStage3):
+    # What hooks the model's modules and gathers their weights. Another strategy derives from it.
+    gathering: type = DeepSpeedZeRoOffload
+
+    def __init__(self, engine: Any, fused: bool, *args: Any, **kwargs: Any) -> None:
+        self._reads_norm_in_place = not stock_step_asked_for()
+        self._norm_dtype = get_norm_dtype()
+        self._lent_moments: dict[str, Tensor] | None = None
+        super().__init__(engine, fused, *args, **kwargs)
+
+    def initialize_ds_offload(self, *args: Any, **kwargs: Any) -> Any:
+        return self.gathering(*args, **kwargs)
+
+    # The step.
+
+    def fused_step(self) -> None:
+        self._pre_step()
+        scaled_norm = self._scaled_norm()
+        self.overflow = scaled_norm == math.inf
+        if self._loss_scale_update_and_overflow_cleanup():
+            self._partition_all_parameters()
+            return
+        scale = norm.grad_scale(scaled_norm, self.loss_scale, self.clip_grad)
+        with timed(self.timers, OPTIMIZER_STEP_TIMER):
+            self.zero_grad()
+            for index in range(len(self.fp16_groups)):
+                self._update_sub_group(index, scale)
+        # This takes milliseconds of host time, so it is done while the device runs the update.
+        self._partition_all_parameters()
+        self._global_grad_norm = norm.as_tensor(scaled_norm / self.loss_scale, self._norm_dtype)
+        self._post_step({OPTIMIZER_STEP_TIMER})
+
+    def _scaled_norm(self) -> float:
+        """inf if the step is to be skipped."""
+        counted: dict[norm.Scope, list[Tensor]] = defaultdict(list)
+        copies: list[Tensor] = []
+        for index, params in enumerate(self.fp16_groups):
+            partition_group = self._get_param_partition_group(params[0])
+            distinct = self._grad_norm_counts_every_rank(params, partition_group)
+            model_group = None if distinct else self.model_parallel_group
+            ours = counted[partition_group, model_group, self._autoep_expert_parallel_group(params)]
+            counts_all = distinct or self.model_parallel_rank == 0
+            for param, grad in zip(params, self.averaged_gradients[index], strict=True):
+                (ours if counts_all or is_model_parallel_parameter(param) else copies).append(grad)
+
+        everywhere = (self.dp_process_group, self.model_parallel_group, None)
+        found = norm.read_gradients(
+            counted,
+            copies,
+            everywhere if self.dtype == torch.float16 else None,
+            # ZeRO-3 alone keeps the square in fp64, where the device has that.
+            math.inf if self._norm_dtype == torch.float64 else norm.FP32_NORM_LIMIT,
+        )
+        return math.inf if found.overflow else found.norm
+
+    def _update_sub_group(self, index: int, scale: float) -> None:
+        group = self.optimizer.param_groups[self.sub_group_to_group_id[index]]
+        master = self.fp32_partitioned_groups_flat[index]
+        weight = self.fp16_partitioned_groups_flat[index]
+        shard = Shard(group, master, self.averaged_gradients[index], weight)
+        group["params"] = [master]  # hooks are shown one sub-group at a time
+        try:
+            update(self.optimizer, [shard], scale)
+        finally:
+            group["params"] = []
+        self.averaged_gradients[index] = None
+        self._unflatten_partitioned_parameters(index)
+
+    # The norm under offload, which DeepSpeed takes from an fp64 copy of each gradient.
+
+    def _constant_buffered_norm2(self, input: Tensor, *args: Any) -> Tensor:
+        in_place = self.offload_optimizer and self._reads_norm_in_place
+        if in_place and get_accelerator().on_accelerator(input):
+            return square_sums([input], input.device)
+        return super()._constant_buffered_norm2(input, *args)
+
+    def complete_grad_norm_calculation_for_cpu_offload(self, params: list[Tensor]) -> Tensor:
+        norm.sums_to_norms(self.norm_for_param_grads)
+        return super().complete_grad_norm_calculation_for_cpu_offload(params)
+
+    # 8-bit moments, as values for `safe_get_full_optimizer_state` and its kin.
+
+    def _get_fp32_opt_state_partition(
+        self, param: Any, release_swap_buffers: bool, optim_state_key: str | None = None
+    ) -> tuple[Tensor, int]:
+        if not (
+            self.has_8_bit_moments and optim_state_key and names_moment(optim_state_key, param)
+        ):
+            return super()._get_fp32_opt_state_partition(
+                param, release_swap_buffers, optim_state_key
+            )
+        index = self.grad_position[self.get_param_id(param)][0]
+        if self._lent_moments is not None:
+            return self._lent_moments[optim_state_key], index
+        with self._decoded(param, write=False) as moments:
+            return moments[optim_state_key], index
+
+    def set_full_hp_param(self, value: Tensor, param: Any, optim_state_key: Any = None) -> None:
+        with self._lending(param, optim_state_key):
+            super().set_full_hp_param(value, param, optim_state_key)
+
+    def set_local_hp_param(self, value: Tensor, param: Any, optim_state_key: Any = None) -> None:
+        with self._lending(param, optim_state_key):
+            super().set_local_hp_param(value, param, optim_state_key)
+
+    @contextmanager
+    def _lending(self, param: Any, key: str | None) -> Iterator[None]:
+        """DeepSpeed writes into a decoded copy, which is then encoded again."""
+        if not (self.has_8_bit_moments and names_moment(key, param)):
+            yield
+            return
+        try:
+            with self._decoded(param, write=True) as self._lent_moments:
+                yield
+        finally:
+            self._lent_moments = None
+
+    def _decoded(self, param: Any, write: bool) -> Any:
+        index, start, count = self.grad_position[self.get_param_id(param)]
+        return decoded(
+            self.optimizer, self.fp32_partitioned_groups_flat[index], start, count, write
+        )

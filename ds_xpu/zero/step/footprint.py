@@ -1,0 +1,100 @@
+"""The model state that stays for the whole job, and the host memory that offloading it takes."""
+
+import math
+from dataclasses import dataclass
+
+from ds_xpu.zero.layout import Layout
+from ds_xpu.zero.timeline import Timeline
+
+_BYTES_OF_INT8 = 1.004  # with a scale for each group
+_NVME_BUFFERS = 4
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    size: float
+    largest_tensor: float  # 0 where DeepSpeed keeps the model's own tensors
+    offloaded_to: str | None = None
+
+
+class State:
+    def __init__(self, timeline: Timeline, layout: Layout) -> None:
+        self._layout, self._passes = layout, layout.passes
+        passes, trained = layout.passes, set(timeline.trainable)
+        self.trainable = sum(timeline.sizes[place] for place in trained)
+        self._frozen = sum(timeline.sizes) - self.trainable
+        self.partition = self._share(self.trainable, from_stage=1)
+        # DeepSpeed steps a partition whole, but stage 3 cuts it into groups of whole tensors.
+        self.group = self.partition
+        if passes.stage == 3:
+            self.group = group = 0.0
+            for place in timeline.trainable:
+                if group >= layout.sub_group:
+                    group = 0.0
+                group += timeline.sizes[place] / passes.ranks
+                self.group = max(self.group, group)
+
+        frozen_bytes = _BYTES_OF_INT8 if passes.int8_frozen else passes.weight
+        self.weights = self._share(self.trainable * passes.weight + self._frozen * frozen_bytes, 3)
+        self._is_flat = passes.stage > 0 or passes.weight < 4
+        self.master = layout.master * self.partition if self._is_flat else 0
+        shares_weights = passes.stage == 3 or (passes.fused and layout.master == 2)
+        is_the_weight = (
+            shares_weights and layout.master == passes.weight and not passes.optimizer_offload
+        )
+        self.optimizer = layout.moments * self.partition + (0 if is_the_weight else self.master)
+        self.node_copy = 0.0
+        if layout.node_copy_ranks > 1:
+            self.node_copy = passes.weight * sum(timeline.sizes) / layout.node_copy_ranks
+
+    def parts(self) -> list[Part]:
+        passes, layout = self._passes, self._layout
+        flat_weights = passes.weight * self._share(self.trainable, 3) if self._is_flat else 0
+        gradients = passes.accumulator * self._share(self.trainable, 2)
+        parts = [
+            Part("weights", self.weights, flat_weights, passes.weight_offload),
+            Part(
+                "gradients",
+                gradients,
+                gradients if passes.stage == 3 else 0,
+                passes.optimizer_offload if passes.stage >= 2 else None,
+            ),
+        ]
+        if self.node_copy:
+            parts.append(Part("node's copy of weights", self.node_copy, 0))
+        if (away := layout.offloaded_share) < 1:
+            largest = layout.master * self.group if self._is_flat else 0
+            parts.append(Part("optimizer state", self.optimizer * (1 - away), largest))
+        if away > 0:
+            home = passes.optimizer_offload if passes.stage == 3 else "cpu"
+            parts.append(Part("optimizer state", self.optimizer * away, 0, home))
+        return parts
+
+    def host(self) -> float:
+        """Bytes for each rank."""
+        passes, layout = self._passes, self._layout
+        # Only stage 3 can load a model in pieces.
+        loading = passes.weight * (self.trainable + self._frozen) if passes.stage < 3 else 0
+        weights = self.weights if passes.weight_offload == "cpu" else 0
+        if not passes.optimizer_offload:
+            return max(loading, weights)
+        sums = self._pinned(passes.accumulator * self.partition)
+        if passes.stage < 3:
+            master_and_gradient = 2 * self._pinned(self.master)
+            new_weights = self._pinned(passes.weight * self.partition)
+            moments = self.optimizer - self.master
+            earlier_passes = sums if passes.accumulates else 0
+            return max(loading, master_and_gradient + moments + new_weights + earlier_passes)
+        group = self._pinned(layout.master * self.group)
+        if passes.optimizer_offload == "nvme":
+            return weights + sums + _NVME_BUFFERS * group
+        kept = self.optimizer + group * self.partition / self.group
+        return weights + sums + kept * layout.offloaded_share
+
+    def _share(self, size: float, from_stage: int) -> float:
+        return size / self._passes.ranks if self._passes.stage >= from_stage else size
+
+    def _pinned(self, size: float) -> float:
+        """torch rounds pinned memory up to a power of two."""
+        return 2 ** math.ceil(math.log2(size)) if self._layout.pinned else size

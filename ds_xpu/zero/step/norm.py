@@ -1,0 +1,83 @@
+"""The first pass: the global norm and the overflow check, for one wait on the device."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.pg_utils import is_parallel
+from deepspeed.runtime.utils import is_model_parallel_parameter
+from torch import Tensor
+
+from ds_xpu.ops.optimizers.square_sums import norm_of, square_sums
+
+# DeepSpeed mostly keeps the norm's square in fp32, and skips a step at which that overflows.
+FP32_NORM_LIMIT = math.sqrt(torch.finfo(torch.float32).max)
+
+# The process groups over which a sum is taken, one after the other. None stands for no group.
+Scope = tuple[Any, ...]
+
+
+class GradientNorm(NamedTuple):
+    norm: float  # still multiplied by the loss scale; inf where DeepSpeed calls it invalid
+    overflow: bool  # some rank of the overflow scope has a gradient that is not finite
+
+
+def read_gradients(
+    counted: Mapping[Scope, Sequence[Tensor]],
+    copies: Sequence[Tensor] = (),
+    overflow_scope: Scope | None = None,
+    limit: float = FP32_NORM_LIMIT,
+) -> GradientNorm:
+    """`copies` are gradients that another rank counts in the norm. They can still overflow."""
+    device = current_device()
+    sums = [square_sums(tensors, device) for tensors in counted.values()]
+    scopes = list(counted)
+    if overflow_scope is not None:
+        uncounted = [square_sums(copies, device)] if copies else []
+        sums.append(torch.stack(sums + uncounted).sum(0))
+        scopes.append(overflow_scope)
+
+    rows = _sum_over_ranks(sums, scopes).tolist()
+    norm = math.hypot(*map(norm_of, rows[: len(counted)]))
+    overflow = overflow_scope is not None and not math.isfinite(norm_of(rows[-1]))
+    return GradientNorm(norm if norm <= limit else math.inf, overflow)
+
+
+def _sum_over_ranks(sums: list[Tensor], scopes: list[Scope]) -> Tensor:
+    table = torch.stack(sums)
+    parts = [(table, scopes[0])] if len(set(scopes)) == 1 else zip(table, scopes, strict=True)
+    for part, scope in parts:
+        for group in filter(is_parallel, scope):
+            dist.all_reduce(part, group=group)
+    return table
+
+
+def is_copy(param: Tensor, tensor_parallel_rank: int) -> bool:
+    """Whether another pipeline stage or tensor-parallel rank counts this parameter's gradient."""
+    tied = getattr(param, "ds_pipe_replicated", False)
+    return tied or (tensor_parallel_rank > 0 and not is_model_parallel_parameter(param))
+
+
+def grad_scale(norm: float, loss_scale: float, clip: float) -> float:
+    """What unscales a gradient and clips it, by DeepSpeed's formula."""
+    excess = (norm / loss_scale + 1e-6) / clip if clip > 0 else 1.0
+    return 1 / (loss_scale * max(1.0, excess))
+
+
+def as_tensor(norm: float, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Scripts expect the norm on the device. A fill puts it there without a copy's wait."""
+    return torch.full((), norm, dtype=dtype, device=current_device())
+
+
+def current_device() -> torch.device:
+    return torch.device(get_accelerator().current_device_name())
+
+
+def sums_to_norms(norms: dict[int, Tensor]) -> None:
+    """For offload: turns `square_sums` into the norms that DeepSpeed expects, in one wait."""
+    if sums := {key: value for key, value in norms.items() if value.dim()}:
+        for key, row in zip(sums, torch.stack(list(sums.values())).tolist(), strict=True):
+            norms[key] = torch.tensor(norm_of(row), dtype=torch.float32, device="cpu")

@@ -1,1 +1,0 @@
-from tests.training.fused.runs import ranks  # noqa: F401

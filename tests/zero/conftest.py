@@ -1,0 +1,1 @@
+from tests.zero.runs import ranks  # noqa: F401
