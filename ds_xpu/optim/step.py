@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ds_xpu.ops.core.checks import check_has_memory, check_tensor, pairs_with
@@ -91,9 +92,12 @@ def _update(group: Group, rows: list[_Row], moments: Moments) -> None:
 
 
 def _with_gradients(groups: Sequence[Group]) -> Iterator[tuple[int, int, Tensor, Tensor]]:
+    # Replicas must round alike, though each may list its parameters in another order.
+    has_replicas = dist.is_initialized() and dist.get_world_size() > 1
     for group_index, group in enumerate(groups):
         # Frozen parameters are counted too, so freezing one leaves the others' noise alone.
-        for seed, param in enumerate(group["params"], first_seed(group, group_index)):
+        for place, param in enumerate(group["params"], first_seed(group, group_index)):
+            seed = first_seed(group, 0) if has_replicas else place
             if (grad := param.grad) is not None:
                 if hasattr(grad, "redistribute"):  # tensor parallelism may leave it a partial sum
                     grad = grad.redistribute(placements=param.placements)

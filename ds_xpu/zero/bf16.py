@@ -1,15 +1,19 @@
 """The wrapper for bf16 pipelines, and for ZeRO-1 with fp32 accumulation."""
 
 import math
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
 from deepspeed import comm as dist
 from deepspeed.runtime.utils import all_gather_dp_groups
+from torch import Tensor
 
 from ds_xpu.zero import upstream
+from ds_xpu.zero.edits import adopt, return_moved, wrap_accessors
 from ds_xpu.zero.eight_bit.fragments import show_values
-from ds_xpu.zero.step.norm import as_tensor, grad_scale
+from ds_xpu.zero.step.norm import as_tensor, grad_scale, say_skipped
 from ds_xpu.zero.step.replicated import read_replicated
 from ds_xpu.zero.step.update import Shard, update
 from ds_xpu.zero.wrapper import Wrapper
@@ -18,10 +22,15 @@ from ds_xpu.zero.wrapper import Wrapper
 class Bf16(Wrapper, upstream.StockBf16):
     _global_grad_norm: Any
 
+    def step(self, closure: Any = None) -> None:
+        super().step(closure)
+        if self.overflow:
+            say_skipped()
+
     @torch.no_grad()  # the flat weights require gradients, and gloo gathers into views of them
     def fused_step(self) -> None:
         grads = self.fp32_groups_gradients
-        norm = read_replicated(self.engine, self.optimizer, self.bf16_groups, grads).norm
+        norm = read_replicated(self, self.bf16_groups, grads).norm
         self.overflow = norm == math.inf
         if self.overflow:
             self._global_grad_norm = norm
@@ -30,6 +39,18 @@ class Bf16(Wrapper, upstream.StockBf16):
             self._update(grad_scale(norm, 1.0, self.clip_grad))
             self._global_grad_norm = norm if self.has_moe_layers else as_tensor(norm)
         self.clear_hp_grads()
+
+    def watched_weights(self) -> tuple[Iterable[Tensor], Sequence[Tensor]]:
+        return chain(*self.bf16_groups), self.bf16_groups_flat
+
+    def adopt_edits(self) -> None:
+        for index, params in enumerate(self.bf16_groups):
+            starts = accumulate(map(Tensor.numel, params), initial=0)
+            return_moved(params, starts, self.bf16_groups_flat[index])
+            adopt(self.fp32_groups_flat_partition[index], self._own_weights(index))
+
+    def show_masters(self) -> None:
+        self.update_lp_params()
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super().load_state_dict(*args, **kwargs)
@@ -40,6 +61,12 @@ class Bf16(Wrapper, upstream.StockBf16):
         super()._link_all_hp_params()
         if self.has_8_bit_moments:
             show_values(self.optimizer, self.bf16_groups, self.fp32_groups_flat_partition)
+        for param in chain(*self.bf16_groups):
+            wrap_accessors(param, self)
+
+    def _own_weights(self, index: int) -> Tensor:
+        rank = dist.get_rank(group=self.real_dp_process_group[index])
+        return self.bf16_partitioned_groups[index][rank]
 
     def _update(self, scale: float) -> None:
         shards = [
@@ -47,11 +74,9 @@ class Bf16(Wrapper, upstream.StockBf16):
                 group,
                 self.fp32_groups_flat_partition[index],
                 [self.fp32_groups_gradient_flat_partition[index]],
-                self.bf16_partitioned_groups[index][dist.get_rank(group=ranks)],
+                self._own_weights(index),
             )
-            for index, (group, ranks) in enumerate(
-                zip(self.optimizer.param_groups, self.real_dp_process_group, strict=True)
-            )
+            for index, group in enumerate(self.optimizer.param_groups)
         ]
         update(self.optimizer, shards, scale)
         self._lazy_init_hp_params_optimizer_state()

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from deepspeed.moe.utils import configure_moe_param_groups
 from deepspeed.runtime import engine as stock_engine
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
@@ -17,7 +18,7 @@ from deepspeed.runtime.superoffload import superoffload_stage3  # noqa: F401
 from deepspeed.runtime.zero import stage3 as stock_stage3
 
 from ds_xpu.optim import AdamW8bit
-from ds_xpu.zero import ADAMW_8BIT, choice, scope
+from ds_xpu.zero import ADAMW_8BIT, choice, groups, scope
 from ds_xpu.zero.bf16 import Bf16
 from ds_xpu.zero.stage0 import Stage0Flat, Stage0PerTensor
 from ds_xpu.zero.stage3 import Stage3
@@ -49,6 +50,9 @@ def our_wrappers(engine: Any) -> Iterator[None]:
         if not _is_ours_to_serve(engine):
             return stock(*args, **kwargs)
         built = True
+        groups.drop_untrained(engine.basic_optimizer)
+        if engine.zero_optimization() or ours is Bf16:
+            groups.check_order(engine)
         return ours(engine, choice.decide(engine, ours), *args, **kwargs)
 
     with ExitStack() as swaps:
@@ -67,6 +71,8 @@ def optimizer_for(engine: Any, client_optimizer: Any) -> Any:
     if client_optimizer is not None or engine.optimizer_name() != ADAMW_8BIT:
         if isinstance(client_optimizer, AdamW8bit):
             choice.check_8_bits(engine)
+        if scope.every_job and isinstance(client_optimizer, torch.optim.Optimizer):
+            groups.drop_untrained(client_optimizer, keep_frozen=True)
         return client_optimizer
     choice.check_8_bits(engine)
     given = engine.optimizer_params() or {}

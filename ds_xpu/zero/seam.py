@@ -54,6 +54,8 @@ def _refuse_or_warn(engine: Any, client_optimizer: Any, version: str) -> None:
         raise RuntimeError(f"AdamW8bit needs ds_xpu's optimizer step, which {cure}")
     if stock_step_asked_for() or not scope.every_job:
         return
+    if engine.fp16_enabled() and not engine.zero_optimization():
+        raise RuntimeError(f"fp16 without ZeRO hardly learns without ds_xpu's step, which {cure}")
     if getattr(engine, "bf16_master_weights_and_gradients", bool)():
         raise RuntimeError(f"bf16 masters hardly learn without ds_xpu's step, which {cure}")
     warn_once_per_job("DEEPSPEED", f"DeepSpeed's slower stock step is in use, since ours {cure}")

@@ -5,10 +5,10 @@ Rounding noise follows an element's place in its partition, and an 8-bit moment 
 
 from typing import Any
 
-import torch
-from deepspeed import comm as dist
 from deepspeed.runtime.pipe.module import TiedLayerSpec
 from deepspeed.utils import bwc
+
+from ds_xpu.zero.agreement import ranks_agree
 
 
 def ties_stages(engine: Any) -> bool:
@@ -30,9 +30,6 @@ def copies_lie_apart(engine: Any) -> bool:
     if not is_tensor_parallel(engine):
         return False
     sizes = [getattr(each, "ds_numel", each.numel()) for each in engine.module.parameters()]
-    # Integers and their tuples hash alike in every process.
-    layouts = torch.tensor([hash(tuple(sizes)), -hash(tuple(sizes))], device=engine.device)
-    dist.all_reduce(layouts, dist.ReduceOp.MAX, bwc.bwc_tensor_model_parallel_group(engine.mpu))
-    uneven = (layouts.sum() != 0).int()
-    dist.all_reduce(uneven, dist.ReduceOp.MAX)
-    return bool(uneven)
+    alike = ranks_agree(sizes, bwc.bwc_tensor_model_parallel_group(engine.mpu))
+    # Every rank must answer alike, also where only another group's layouts differ.
+    return not (ranks_agree(alike) and alike)

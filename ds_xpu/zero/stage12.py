@@ -1,8 +1,8 @@
 """The wrapper for ZeRO-1 and ZeRO-2."""
 
 import math
-from collections.abc import Callable, Container
-from functools import partial
+from collections.abc import Container, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from torch import Tensor
 
 from ds_xpu.ops.optimizers.square_sums import square_sums
 from ds_xpu.zero import stock_step_asked_for, upstream
+from ds_xpu.zero.agreement import OTHER_PATHS, Trail
+from ds_xpu.zero.edits import adopt, return_moved, wrap_accessors
 from ds_xpu.zero.eight_bit.fragments import show_values
 from ds_xpu.zero.reduction.strategies import reduction_for
 from ds_xpu.zero.step.norm import (
@@ -40,6 +42,7 @@ class Stage12(Wrapper, upstream.StockStage12):
     def __init__(self, engine: Any, fused: bool, *args: Any, **kwargs: Any) -> None:
         self._shared_masters: list[int] = []  # the groups whose bf16 master is the weight itself
         self._reads_norm_in_place = not stock_step_asked_for()
+        self._reduced = Trail()
         super().__init__(engine, fused, *args, **kwargs)
         self.reduction = reduction_for(engine, fused)(self)
         self._share_masters()
@@ -47,6 +50,8 @@ class Stage12(Wrapper, upstream.StockStage12):
     # The backward pass.
 
     def reduce_independent_p_g_buckets_and_remove_grads(self, param: Tensor, i: int) -> None:
+        if self.get_gradient_for_reduction(param) is not None:
+            self._reduced.add(self.get_param_id(param))
         self.reduction.add(param, i)
 
     def copy_grads_in_partition(self, param: Tensor, group_idx: int | None = None) -> None:
@@ -58,7 +63,39 @@ class Stage12(Wrapper, upstream.StockStage12):
     def independent_gradient_partition_epilogue(self) -> None:
         self.reduction.finish()
 
+    def reduce_gradients(self, pipeline_parallel: bool = False) -> None:
+        """ZeRO-1's `overlap_comm` would skip what only the earlier micro batches used."""
+        if self.overlap_comm:
+            waiting = {key for bucket in self.ipg_buckets.values() for *_, key in bucket.params}
+            for index, params in enumerate(self.bit16_groups):
+                for param in params:
+                    key = self.get_param_id(param)
+                    if key not in waiting and not self.params_already_reduced[key]:
+                        self.process_gradients(param, index)
+        super().reduce_gradients(pipeline_parallel)
+
+    def discard_gradients(self) -> None:
+        super().discard_gradients()
+        self._reduced = Trail()
+        for bucket in self.ipg_buckets.values():
+            bucket.clear()
+        self.extra_large_param_to_reduce.clear()
+        self.previous_reduced_grads.clear()
+        self.params_already_reduced[:] = [False] * len(self.params_already_reduced)
+        self._release_ipg_buffers()
+        self.micro_step_id = INITIAL_MICRO_STEP_ID
+        for index in range(len(self.bit16_groups)):
+            self._release_gradients(index)
+        if self.cpu_offload:
+            self.reset_cpu_buffers()
+            self._offload_accumulated_param_ids.clear()
+            self._offload_partition_only_param_ids.clear()
+            self._offload_unpublished_param_ids.clear()
+
     # The step.
+
+    def check_ranks(self) -> None:
+        self._reduced.check(self.dp_process_group, self.readings, OTHER_PATHS)
 
     def fused_step(self) -> None:
         self.micro_step_id = INITIAL_MICRO_STEP_ID
@@ -94,6 +131,7 @@ class Stage12(Wrapper, upstream.StockStage12):
 
     def _read_gradients(self) -> GradientNorm:
         if not (self.compute_grad_norm or self.check_grad_overflow):
+            self.readings.read()
             return GradientNorm(0.0, False)
         counted: list[Tensor] = []
         copies: list[Tensor] = []
@@ -107,7 +145,7 @@ class Stage12(Wrapper, upstream.StockStage12):
         # Experts' partitions too are spread over the data-parallel group, each on one rank.
         scope = (self.dp_process_group, self.model_parallel_group)
         found = read_gradients(
-            {scope: counted}, copies, scope if self.check_grad_overflow else None
+            self.readings, {scope: counted}, copies, scope if self.check_grad_overflow else None
         )
         return found if self.compute_grad_norm else found._replace(norm=0.0)
 
@@ -136,9 +174,22 @@ class Stage12(Wrapper, upstream.StockStage12):
             self.nccl_start_alignment_factor,
             self.allgather_bucket_size,
         )
-        # A script may have pointed a parameter elsewhere since the last step.
-        for index in range(len(self.bit16_groups)):
-            self._update_model_bit16_weights(index)
+
+    # Weights that the script sets.
+
+    def watched_weights(self) -> tuple[Iterable[Tensor], Sequence[Tensor]]:
+        return chain(*self.bit16_groups), self.bit16_groups_flat
+
+    def adopt_edits(self) -> None:
+        if OffloadStateTypeEnum.lp_params in self.offloaded_states:
+            return
+        for index, params in enumerate(self.round_robin_bit16_groups):
+            starts = self.round_robin_bit16_offsets[index]
+            return_moved(params, starts, self.bit16_groups_flat[index])
+            adopt(self.single_partition_of_fp32_groups[index], self._own_weights(index))
+
+    def show_masters(self) -> None:
+        self.update_lp_params()
 
     # The norm under offload, which DeepSpeed takes from an fp64 copy of each gradient.
 
@@ -172,11 +223,8 @@ class Stage12(Wrapper, upstream.StockStage12):
         super()._link_all_hp_params()
         if self.has_8_bit_moments:
             show_values(self.optimizer, self.bit16_groups, self.single_partition_of_fp32_groups)
-        for index in self._shared_masters:
-            for param in self.bit16_groups[index]:
-                param.set_full_hp_param = partial(
-                    _set_every_replica, param.set_full_hp_param, param
-                )
+        for param in chain(*self.bit16_groups):
+            wrap_accessors(param, self)
 
     def _get_groups_without_padding(self, groups_with_padding: list[Tensor]) -> list[Tensor]:
         masters = super()._get_groups_without_padding(groups_with_padding)
@@ -199,16 +247,9 @@ class Stage12(Wrapper, upstream.StockStage12):
                 master = self.single_partition_of_fp32_groups[self._shared_masters.pop()]
                 master.data = master.data.clone()
         super().offload_states(include, *args, **kwargs)
+        self.edits.forget()
 
     def reload_states(self, *args: Any, **kwargs: Any) -> None:
         super().reload_states(*args, **kwargs)
         if not self._shared_masters:
             self._share_masters()
-
-
-def _set_every_replica(
-    stock: Callable[..., None], param: Tensor, value: Tensor, optim_state_key: str | None = None
-) -> None:
-    stock(value, optim_state_key)
-    if optim_state_key is None:  # else each replica would change only in the part that it owns
-        param.data.copy_(value.reshape(param.shape))

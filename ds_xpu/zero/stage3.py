@@ -2,21 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
+from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.utils import is_model_parallel_parameter
-from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.stage3 import OPTIMIZER_STEP_TIMER
 from deepspeed.runtime.zero.utils import get_norm_dtype
 from torch import Tensor
 
 from ds_xpu.ops.optimizers.square_sums import square_sums
 from ds_xpu.zero import stock_step_asked_for, upstream
+from ds_xpu.zero.agreement import OTHER_PATHS, Trail
+from ds_xpu.zero.edits import adopt
 from ds_xpu.zero.eight_bit.fragments import decoded, names_moment
+from ds_xpu.zero.gathering.by_module import ByModule
 from ds_xpu.zero.step import norm
 from ds_xpu.zero.step.update import Shard, update
 from ds_xpu.zero.wrapper import Wrapper, timed
@@ -24,18 +28,42 @@ from ds_xpu.zero.wrapper import Wrapper, timed
 
 class Stage3(Wrapper, upstream.StockStage3):
     # What hooks the model's modules and gathers their weights. Another strategy derives from it.
-    gathering: type = DeepSpeedZeRoOffload
+    gathering: type = ByModule
 
     def __init__(self, engine: Any, fused: bool, *args: Any, **kwargs: Any) -> None:
         self._reads_norm_in_place = not stock_step_asked_for()
         self._norm_dtype = get_norm_dtype()
         self._lent_moments: dict[str, Tensor] | None = None
+        self._reduced = Trail()
         super().__init__(engine, fused, *args, **kwargs)
 
     def initialize_ds_offload(self, *args: Any, **kwargs: Any) -> Any:
         return self.gathering(*args, **kwargs)
 
+    # The backward pass.
+
+    def _gradient_averaging_world_size(self, params: list[Any], *args: Any) -> int:
+        """DeepSpeed calls this once for each bucket, with the parameters in their final order."""
+        self._reduced.add([param.ds_id for param in params])
+        return super()._gradient_averaging_world_size(params, *args)
+
+    def discard_gradients(self) -> None:
+        if self.backward_is_unfinished:
+            self.parameter_offload.abandon_pass()
+        for param in chain(*self.fp16_groups):
+            param.grad = None  # DeepSpeed would name a stream for it, which host devices lack
+        super().discard_gradients()
+        self._reduced = Trail()
+        for bucket in self.ipg_buckets.values():
+            bucket.clear_params()
+        if self.offload_optimizer:
+            self.reset_cpu_buffers()
+
     # The step.
+
+    def check_ranks(self) -> None:
+        for trail in self._reduced, self.parameter_offload.gathered:
+            trail.check(self.dp_process_group, self.readings, OTHER_PATHS)
 
     def fused_step(self) -> None:
         self._pre_step()
@@ -69,6 +97,7 @@ class Stage3(Wrapper, upstream.StockStage3):
 
         everywhere = (self.dp_process_group, self.model_parallel_group, None)
         found = norm.read_gradients(
+            self.readings,
             counted,
             copies,
             everywhere if self.dtype == torch.float16 else None,
@@ -90,6 +119,26 @@ class Stage3(Wrapper, upstream.StockStage3):
         self.averaged_gradients[index] = None
         self._unflatten_partitioned_parameters(index)
 
+    # Weights that the script sets, which it can only do through `GatheredParameters`.
+
+    def watched_weights(self) -> tuple[Iterable[Tensor], Sequence[Tensor]]:
+        if self.swap_optimizer or self.params_in_nvme_and_cpu:
+            return (), ()  # reading the swap files at every step would cost too much
+        return (param.ds_tensor for param in chain(*self.fp16_groups)), ()
+
+    def adopt_edits(self) -> None:
+        pairs = self.fp32_partitioned_groups_flat, self.fp16_partitioned_groups_flat
+        for master, weight in zip(*pairs, strict=True):
+            if weight is not None and weight.shape == master.shape:  # else it is swapped out
+                adopt(master, weight)
+
+    def _set_weights(self, value: Tensor, param: Any) -> None:
+        """`safe_set_*` would leave the model with the old weights."""
+        if param.requires_grad and param.ds_tensor.numel() == value.numel():
+            param.ds_tensor.data.copy_(value.flatten())
+            if param.ds_persist and not param.ds_active_sub_modules:
+                param.partition()  # so that it is gathered anew
+
     # The norm under offload, which DeepSpeed takes from an fp64 copy of each gradient.
 
     def _constant_buffered_norm2(self, input: Tensor, *args: Any) -> Tensor:
@@ -107,6 +156,7 @@ class Stage3(Wrapper, upstream.StockStage3):
     def _get_fp32_opt_state_partition(
         self, param: Any, release_swap_buffers: bool, optim_state_key: str | None = None
     ) -> tuple[Tensor, int]:
+        self.settle()
         if not (
             self.has_8_bit_moments and optim_state_key and names_moment(optim_state_key, param)
         ):
@@ -120,12 +170,20 @@ class Stage3(Wrapper, upstream.StockStage3):
             return moments[optim_state_key], index
 
     def set_full_hp_param(self, value: Tensor, param: Any, optim_state_key: Any = None) -> None:
-        with self._lending(param, optim_state_key):
-            super().set_full_hp_param(value, param, optim_state_key)
+        if value.numel() != param.ds_numel:
+            raise ValueError(f"The value has {value.numel()} elements, not {param.ds_numel}.")
+        size = param.partition_numel()
+        part = value.flatten()[size * dist.get_rank(self._get_param_partition_group(param)) :][
+            :size
+        ]
+        padded = torch.nn.functional.pad(part, (0, size - len(part)))
+        self.set_local_hp_param(padded, param, optim_state_key)
 
     def set_local_hp_param(self, value: Tensor, param: Any, optim_state_key: Any = None) -> None:
         with self._lending(param, optim_state_key):
             super().set_local_hp_param(value, param, optim_state_key)
+        if optim_state_key is None:
+            self._set_weights(value, param)
 
     @contextmanager
     def _lending(self, param: Any, key: str | None) -> Iterator[None]:

@@ -11,6 +11,17 @@ import torch
 from torch import Tensor
 
 
+class Passes(Protocol):
+    """DeepSpeed's `ZeROOptimizer`, which our wrappers without ZeRO add to their bases."""
+
+    _backward_active_depth: int
+
+    def backward_prologue(self) -> None: ...
+    def exit_backward(self) -> None: ...
+    def clear_backward_seen_flag(self) -> None: ...
+    def scale_if_loss(self, value: Any) -> Any: ...
+
+
 class AnyWrapper(Protocol):
     optimizer: Any
     overflow: bool
@@ -20,6 +31,7 @@ class AnyWrapper(Protocol):
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
     def step(self, closure: Any = None) -> Any: ...
     def zero_grad(self, set_to_none: bool = True) -> None: ...
+    def state_dict(self) -> Any: ...
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None: ...
 
 
@@ -27,9 +39,11 @@ class Stage0(AnyWrapper, Protocol):
     mpu: Any
     fp16_groups: list[list[Tensor]]
     loss_scale_config: Any
+    custom_loss_scaler: bool
 
+    def initialize_optimizer_states(self) -> None: ...
+    def _update_scale(self, *args: Any) -> None: ...
     def _skip_invalid_grad_norm(self) -> bool: ...
-    def _update_scale(self, skip: bool) -> None: ...
 
 
 class Stage0Flat(Stage0, Protocol):
@@ -54,6 +68,7 @@ class Bf16(AnyWrapper, Protocol):
     nccl_start_alignment_factor: int
     allgather_bucket_size: int
 
+    def update_lp_params(self) -> None: ...
     def clear_hp_grads(self) -> None: ...
     def clear_lp_grads(self, set_to_none: bool = False) -> None: ...
     def _link_all_hp_params(self) -> None: ...
@@ -71,15 +86,18 @@ class Partitioned(AnyWrapper, Protocol):
     model_parallel_group: Any
     model_parallel_rank: int
     averaged_gradients: dict[int, Any]
+    ipg_buckets: dict[torch.dtype, Any]
 
     def get_param_id(self, param: Tensor) -> int: ...
     def _update_scale(self, has_overflow: bool = False) -> None: ...
+    def reset_cpu_buffers(self) -> None: ...
     def independent_gradient_partition_epilogue(self) -> None: ...
     def complete_grad_norm_calculation_for_cpu_offload(self, params: list[Tensor]) -> Tensor: ...
 
 
 class Stage12(Partitioned, Protocol):
     cpu_offload: bool
+    overlap_comm: bool
     check_grad_overflow: bool
     compute_grad_norm: bool
     contiguous_gradients: bool
@@ -96,7 +114,16 @@ class Stage12(Partitioned, Protocol):
     all_grad_tensors: dict[int, Any]
     nccl_start_alignment_factor: int
     allgather_bucket_size: int
-    # These two exist only with offload.
+    round_robin_bit16_groups: list[list[Any]]
+    round_robin_bit16_offsets: list[list[int]]
+    offloaded_states: set[Any]
+    extra_large_param_to_reduce: dict[torch.dtype, Tensor]
+    previous_reduced_grads: dict[Any, Any]
+    params_already_reduced: list[bool]
+    # These exist only with offload.
+    _offload_accumulated_param_ids: set[int]
+    _offload_partition_only_param_ids: set[int]
+    _offload_unpublished_param_ids: set[int]
     grad_position: dict[int, Any]
     norm_for_param_grads: dict[int, Tensor]
 
@@ -109,7 +136,11 @@ class Stage12(Partitioned, Protocol):
     def offload_states(self, include: Container[Any] | None, *args: Any, **kwargs: Any) -> None: ...
     def reload_states(self, *args: Any, **kwargs: Any) -> None: ...
     def _release_preflattened_grad_buffers(self, group_idx: int) -> None: ...
-    def _update_model_bit16_weights(self, group_index: int) -> None: ...
+    def get_gradient_for_reduction(self, param: Tensor) -> Tensor | None: ...
+    def update_lp_params(self) -> None: ...
+    def process_gradients(self, param: Tensor, i: int) -> None: ...
+    def reduce_gradients(self, pipeline_parallel: bool = False) -> None: ...
+    def _release_ipg_buffers(self) -> None: ...
     def _get_groups_without_padding(self, groups_with_padding: list[Tensor]) -> list[Tensor]: ...
     def _link_all_hp_params(self) -> None: ...
     def _lazy_init_hp_params_optimizer_state(self) -> None: ...
@@ -118,6 +149,9 @@ class Stage12(Partitioned, Protocol):
 
 class Stage3(Partitioned, Protocol):
     offload_optimizer: bool
+    swap_optimizer: bool
+    params_in_nvme_and_cpu: bool
+    parameter_offload: Any
     fp16_groups: list[list[Any]]
     fp16_partitioned_groups_flat: list[Tensor]
     fp32_partitioned_groups_flat: list[Tensor]
@@ -126,6 +160,7 @@ class Stage3(Partitioned, Protocol):
     norm_for_param_grads: dict[int, Tensor]  # only with offload
 
     def initialize_ds_offload(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _gradient_averaging_world_size(self, params: list[Any], *args: Any) -> int: ...
     def _pre_step(self) -> None: ...
     def _post_step(self, timer_names: set[str]) -> None: ...
     def _partition_all_parameters(self) -> None: ...
@@ -144,17 +179,33 @@ class Stage3(Partitioned, Protocol):
     ) -> tuple[Tensor, int]: ...
 
 
+class Gathering(Protocol):
+    """What ZeRO-3 keeps as `parameter_offload`."""
+
+    module: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+    def get_param_coordinator(self) -> Any: ...
+    def partition_all_parameters(self) -> None: ...
+    def release_backward_leftovers(self) -> None: ...
+    def pre_sub_module_forward_function(self, sub_module: Any) -> None: ...
+
+
 if TYPE_CHECKING:
+    StockPasses = Passes
+    StockGathering = Gathering
     StockStage0Flat = Stage0Flat
     StockStage0PerTensor = Stage0PerTensor
     StockBf16 = Bf16
     StockStage12 = Stage12
     StockStage3 = Stage3
 else:
-    from deepspeed.runtime import bf16_optimizer
+    from deepspeed.runtime import base_optimizer, bf16_optimizer
     from deepspeed.runtime.fp16 import fused_optimizer, unfused_optimizer
-    from deepspeed.runtime.zero import stage3, stage_1_and_2
+    from deepspeed.runtime.zero import parameter_offload, stage3, stage_1_and_2
 
+    StockPasses = base_optimizer.ZeROOptimizer
+    StockGathering = parameter_offload.DeepSpeedZeRoOffload
     StockStage0Flat = fused_optimizer.FP16_Optimizer
     StockStage0PerTensor = unfused_optimizer.FP16_UnfusedOptimizer
     StockBf16 = bf16_optimizer.BF16_Optimizer

@@ -8,7 +8,7 @@ import pytest
 from tests.rigs.launch import launch, usable_ranks
 from tests.rigs.tools import REPO, require_path
 from tests.training.example_runs import JOBS
-from tests.training.matrix.cases import CASES, STEPS
+from tests.training.matrix.cases import CASES, SCALE_POWER, STEPS
 from tests.training.matrix.table import table
 
 PLATFORMS = {
@@ -105,7 +105,7 @@ def test_stock_deepspeed_has_the_oddities_that_the_reference_copies(case):
 def test_an_overflow_on_one_rank_skips_the_step_and_halves_the_scale_on_all(platform, case):
     for result in results_of(platform, case):
         assert result["skipped_steps"] == 1
-        assert result["loss_scale"] == 2 ** (case.scale_power - 1)
+        assert result["loss_scale"] == 2 ** (SCALE_POWER - 1)
 
 
 @each_run(lambda case: case.offload == "nvme")

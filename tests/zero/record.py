@@ -87,8 +87,9 @@ def compare(start, steps):
         pairs = {key: [ours[key], theirs[key]] for key in ("norm", "facts")}
         rows.append({"errors": errors(ours, theirs), **pairs})
         # A 16-bit weight that rounded the other way would change the next gradients.
-        for mine, other in zip(weights(fused), theirs["tensors"]["weights"], strict=True):
-            mine.copy_(other)
+        for name, tensors in ("masters", masters(fused)), ("weights", weights(fused)):
+            for mine, other in zip(tensors, theirs["tensors"][name], strict=True):
+                mine.data.copy_(other)
     fused.destroy()
     return {
         "steps": rows,

@@ -1,5 +1,6 @@
 """The first pass: the global norm and the overflow check, for one wait on the device."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.pg_utils import is_parallel
 from deepspeed.runtime.utils import is_model_parallel_parameter
+from deepspeed.utils import log_dist
 from torch import Tensor
 
 from ds_xpu.ops.optimizers.square_sums import norm_of, square_sums
+from ds_xpu.zero.step.readings import Readings
 
 # DeepSpeed mostly keeps the norm's square in fp32, and skips a step at which that overflows.
 FP32_NORM_LIMIT = math.sqrt(torch.finfo(torch.float32).max)
@@ -26,6 +29,7 @@ class GradientNorm(NamedTuple):
 
 
 def read_gradients(
+    readings: Readings,
     counted: Mapping[Scope, Sequence[Tensor]],
     copies: Sequence[Tensor] = (),
     overflow_scope: Scope | None = None,
@@ -40,7 +44,10 @@ def read_gradients(
         sums.append(torch.stack(sums + uncounted).sum(0))
         scopes.append(overflow_scope)
 
-    rows = _sum_over_ranks(sums, scopes).tolist()
+    rows: list[list[float]] = []
+    for row in _sum_over_ranks(sums, scopes):
+        readings.ask(row, rows.append)
+    readings.read()
     norm = math.hypot(*map(norm_of, rows[: len(counted)]))
     overflow = overflow_scope is not None and not math.isfinite(norm_of(rows[-1]))
     return GradientNorm(norm if norm <= limit else math.inf, overflow)
@@ -81,3 +88,11 @@ def sums_to_norms(norms: dict[int, Tensor]) -> None:
     if sums := {key: value for key, value in norms.items() if value.dim()}:
         for key, row in zip(sums, torch.stack(list(sums.values())).tolist(), strict=True):
             norms[key] = torch.tensor(norm_of(row), dtype=torch.float32, device="cpu")
+
+
+def say_skipped() -> None:
+    """DeepSpeed's own line, which only its ZeRO wrappers log."""
+    line = (
+        "[deepspeed] OVERFLOW! Skipping step. Gradients are non-finite, weights were not updated."
+    )
+    log_dist(line, ranks=[0], level=logging.WARNING)

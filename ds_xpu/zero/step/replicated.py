@@ -12,14 +12,13 @@ from ds_xpu.zero.step.norm import GradientNorm, Scope, is_copy, read_gradients
 
 
 def read_replicated(
-    engine: Any,
-    optimizer: Any,
+    wrapper: Any,
     params: Sequence[Sequence[Tensor]],
     grads: Sequence[Sequence[Tensor | None]],
     overflow_scope: Scope | None = None,
 ) -> GradientNorm:
     """`params` and `grads` have a list for each of the optimizer's groups."""
-    mpu = engine.mpu
+    engine, optimizer, mpu = wrapper.engine, wrapper.optimizer, wrapper.engine.mpu
     rank = bwc.bwc_tensor_model_parallel_rank(mpu)
     shared_scope = (model_parallel_group(mpu),)
     counted: dict[Scope, list[Tensor]] = defaultdict(list, {shared_scope: []})
@@ -30,7 +29,7 @@ def read_replicated(
         for param, grad in zip(*members, strict=True):
             if grad is not None:
                 (copies if is_copy(param, 0 if experts else rank) else ours).append(grad)
-    return read_gradients(counted, copies, overflow_scope)
+    return read_gradients(wrapper.readings, counted, copies, overflow_scope)
 
 
 def model_parallel_group(mpu: Any) -> Any:

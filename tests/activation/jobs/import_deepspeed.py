@@ -20,14 +20,13 @@ from tests.rigs.worker import report
 
 
 def zero_takes_adamw():
-    """Before the program has made one of ours, and after."""
-    from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
+    """Before the program has imported ours, and after."""
+    from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
 
-    from ds_xpu.optim import AdamW
+    before = "adamw8bit" in DEEPSPEED_OPTIMIZERS
+    import ds_xpu.optim  # noqa: F401
 
-    before = AdamW in ZERO_SUPPORTED_OPTIMIZERS
-    AdamW([torch.nn.Parameter(torch.ones(1))])
-    return [before, AdamW in ZERO_SUPPORTED_OPTIMIZERS]
+    return [before, "adamw8bit" in DEEPSPEED_OPTIMIZERS]
 
 
 def outcome(variables):

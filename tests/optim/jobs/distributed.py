@@ -37,7 +37,8 @@ def loss_of(model, step):
 def under_ddp():
     before = launch_counts()
     model = nn.parallel.DistributedDataParallel(network())
-    optimizer = ds_xpu.optim.AdamW(model.parameters(), lr=0.01)
+    # Groups that are built from a set come in another order on each rank.
+    optimizer = ds_xpu.optim.AdamW(list(model.parameters())[:: -1 if RANK else 1], lr=0.01)
     losses = []
     for step in range(20):
         loss = loss_of(model, step)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 STEPS = 6
 MICRO_BATCH = 4
 OVERFLOW_STEP = 2
+SCALE_POWER = 8
 
 # Adam ignores the scale of its gradients unless eps rivals them, and would then hide a wrong
 # average or a missed clip.
@@ -56,11 +57,6 @@ class Case:
         return wrapped and self.optimizer in ("Adam", "AdamW", "Lion") and not self.offload
 
     @property
-    def scale_power(self):
-        # Small where DeepSpeed mishandles it (see the reference), so that the model still learns.
-        return 8 if self.stage else 1
-
-    @property
     def vocab_size(self):
         # DeepSpeed keeps a partition of under 1 MiB in memory, whatever the config says.
         return 66_000 if self.offload == "nvme" else 256
@@ -74,7 +70,7 @@ class Case:
             zero["offload_optimizer"] = place
             if self.offload_parameters:
                 zero["offload_param"] = place | {"buffer_size": 1 << 21, "max_in_cpu": 0}
-        scaling = {"initial_scale_power": self.scale_power, "hysteresis": 1}
+        scaling = {"initial_scale_power": SCALE_POWER, "hysteresis": 1}
         return {
             "train_micro_batch_size_per_gpu": MICRO_BATCH,
             "gradient_accumulation_steps": self.accumulation,

@@ -64,21 +64,14 @@ def reference_losses(case, replicas):
             clip_grad_norm_(masters, case.clipping)
         optimizer.step()
 
-    # In 16 bits without ZeRO, DeepSpeed has two oddities on every accelerator. It starts
-    # with a step on zero gradients, and it divides fp16 gradients by a scale that it never applied.
-    if case.stage == 0 and case.dtype != "fp32":
-        update(torch.zeros_like(flat))
-    stray_scale = 2**case.scale_power if case.stage == 0 and case.dtype == "fp16" else 1
-
     history = []
     for step in range(STEPS):
         batches = [batch for r in range(replicas) for batch in micro_batches(case, step, r)]
         losses = [next_token_loss(model(inputs), targets) for inputs, targets in batches]
         history.append(torch.stack(losses).mean().item())
         if case.dtype == "fp16" and step == OVERFLOW_STEP:
-            stray_scale = max(stray_scale / 2, 1)
             continue
         gradients = [parameters_to_vector(torch.autograd.grad(loss, weights)) for loss in losses]
-        update(torch.stack(gradients).float().mean(0) / stray_scale)
+        update(torch.stack(gradients).float().mean(0))
         vector_to_parameters(flat.to(DTYPES[case.dtype], copy=True), weights)
     return history
