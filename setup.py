@@ -23,6 +23,6 @@ class BuildWithPth(build_py):
 setup(
     packages=[*find_packages(include=["ds_xpu", "ds_xpu.*"]), *NESTED, *KERNEL_FOLDERS],
     package_dir={"ds_xpu": "ds_xpu", **NESTED},
-    package_data={"": ["*.cpp", "*.hpp", "*.json", "*.toml", "py.typed"]},
+    package_data={"": ["*.cpp", "*.hpp", "no_opencl/CL/*.h", "*.json", "*.toml", "py.typed"]},
     cmdclass={"build_py": BuildWithPth},
 )

@@ -24,6 +24,7 @@ PATCHABLE = (
     "accelerate",
     "transformers",
     "trl",
+    "bitsandbytes",
     "lightning",
     "lightning_fabric",
     "pytorch_lightning",

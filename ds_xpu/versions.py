@@ -1,10 +1,12 @@
-"""The DeepSpeed releases that ds_xpu is tested on. pyproject.toml states them."""
+"""The releases that ds_xpu is tested on. pyproject.toml states DeepSpeed's."""
 
 from functools import cache
 from importlib import metadata
 
 from packaging.requirements import Requirement
 from packaging.version import Version
+
+TESTED_TORCH = "2.13.0"
 
 
 @cache

@@ -8,7 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from ds_xpu.op_builder.support import OPS, Op, unavailable
 from ds_xpu.runtime.errors import KernelError
@@ -74,7 +77,7 @@ class HostBuilder(Builder):
             raise RuntimeError(f"DeepSpeed's {self.NAME} op cannot be built: {missing}.")
         package = "utils" if self.NAME == "utils" else "cpu"
         builder = getattr(import_module(f"deepspeed.ops.op_builder.{package}"), self.op.builder)
-        with _ninja_on_path():
+        with _ninja_on_path(), _sole_builder(builder().name):
             return builder().load(verbose=verbose)
 
     def _missing_tool(self) -> str | None:
@@ -129,3 +132,14 @@ def _ninja_on_path() -> Iterator[None]:
         yield
     finally:
         os.environ["PATH"] = path
+
+
+@contextmanager
+def _sole_builder(name: str) -> Iterator[None]:
+    """torch's lock is a file that a killed build leaves behind. Ours ends with its process."""
+    from torch.utils.cpp_extension import _get_build_directory
+
+    folder = Path(_get_build_directory(name, False))
+    with FileLock(folder.with_name(f"{name}.ds_xpu.lock")):
+        (folder / "lock").unlink(missing_ok=True)
+        yield

@@ -6,12 +6,13 @@ from functools import cache
 import torch
 from deepspeed.accelerator.xpu_accelerator import XPU_Accelerator
 
-from ds_xpu import notices, triton_support
+from ds_xpu import notices
 from ds_xpu.accelerator.shared import SharedAccelerator
 from ds_xpu.hardware import devices
 from ds_xpu.launch import rank
 from ds_xpu.launch.collectives import choose_backend
 from ds_xpu.launch.placement import Placement
+from ds_xpu.launch.triton_check import triton_can_compile
 
 
 class XpuAccelerator(SharedAccelerator, XPU_Accelerator):
@@ -37,7 +38,7 @@ class XpuAccelerator(SharedAccelerator, XPU_Accelerator):
 
     def is_triton_supported(self) -> bool:
         # On a yes, DeepSpeed leaves torch's ops for Triton's and has no way back.
-        return self.is_available() and _triton_works()
+        return self.is_available() and triton_can_compile()
 
     def default_stream(self, device_index: int | None = None) -> torch.xpu.Stream:
         return _initial_stream(self.current_device() if device_index is None else device_index)
@@ -72,12 +73,3 @@ def _initial_stream(device_index: int) -> torch.xpu.Stream:
     """torch.xpu has no name for its default stream, but every thread starts on it."""
     with ThreadPoolExecutor(1) as new_thread:
         return new_thread.submit(torch.xpu.current_stream, device_index).result()
-
-
-@cache
-def _triton_works() -> bool:
-    if lack := triton_support.first_lack():
-        rank.warn_once_per_job(
-            "TRITON", f"{lack.problem}, so DeepSpeed uses torch's ops. ds_xpu_report has the fix."
-        )
-    return lack is None

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 _GIB = 2**30
+REPORTED_SHARE = 0.944  # the driver keeps the rest: 15.11 GiB of an A770's 16
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Model:
 
     @property
     def memory(self) -> int | None:
-        return self.memory_gib and self.memory_gib * _GIB
+        """What torch reports, which is less than the published size."""
+        return self.memory_gib and int(self.memory_gib * _GIB * REPORTED_SHARE)
 
 
 MAX = Family("Ponte Vecchio", True, "i915", hierarchy="FLAT")

@@ -1,11 +1,12 @@
-"""Settings that are known to break collectives on XPUs. They are the user's, so we only warn."""
+"""Settings that are known to break collectives on XPUs. They are the user's, and stay set."""
 
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+_ALLOCATOR = "PYTORCH_ALLOC_CONF"
+_OTHER_ALLOCATORS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")  # torch reads these too
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*true", re.IGNORECASE)
 _MPI_ONLY = {"CCL_PROCESS_LAUNCHER": "pmix", "CCL_ATL_TRANSPORT": "mpi", "CCL_KVS_MODE": "mpi"}
 
@@ -26,13 +27,19 @@ def under_any_launcher(environ: Mapping[str, str]) -> Iterator[Hazard]:
 
 
 def of_allocator(environ: Mapping[str, str]) -> Iterator[Hazard]:
-    for name in _ALLOCATOR_VARIABLES:
-        if _EXPANDABLE.search(environ.get(name, "")):
-            yield Hazard(
-                f"expandable_segments:True in {name} breaks oneCCL, with DEVICE_LOST or "
-                '"invalid usm pointer type".',
-                [name],
-            )
+    if _EXPANDABLE.search(environ.get(_ALLOCATOR, "")):
+        yield Hazard(
+            f"expandable_segments:True in {_ALLOCATOR} breaks oneCCL, with DEVICE_LOST, wrong sums "
+            'or "invalid usm pointer type".',
+            [_ALLOCATOR],
+        )
+
+
+def for_other_allocators(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each variable that asks CUDA or HIP for expandable segments, and its value without that."""
+    for name in _OTHER_ALLOCATORS:
+        if _EXPANDABLE.search(value := environ.get(name, "")):
+            yield name, _EXPANDABLE.sub("expandable_segments:False", value)
 
 
 def no_providers(environ: Mapping[str, str]) -> Hazard | None:

@@ -46,7 +46,14 @@ def tell(message: str, once: bool = False) -> None:
 
 def warn_of_hazards() -> None:
     """Call before an XPU's first collective."""
+    import torch
+
     given = defaults.given()
+    for name, without in hazards.for_other_allocators(given):
+        if not any(hazards.of_allocator(given)):
+            torch._C._accelerator_setAllocatorSettings(without)
+            problem = f"expandable_segments:True in {name} is not meant for XPUs, and breaks oneCCL"
+            warn_once_per_job(name, f"{problem}, so their allocator goes without it.")
     found = list(hazards.under_any_launcher(given))
     if given.keys() & _NOT_STARTED_BY_MPI and (hazard := hazards.without_mpi(given)):
         found.append(hazard)

@@ -4,6 +4,7 @@
 torch and DeepSpeed only inside their functions.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,3 +21,9 @@ class Patch:
     after: str = "deepspeed"  # the module whose import sets it off
     switch: str | None = None  # a DS_XPU_* variable, on by default, that turns it off
     unneeded: Callable[[], str | None] = lambda: None  # why this process can do without it
+
+
+def came_later(module: str, name: str) -> str | None:
+    """For `unneeded`, where releases without the name do not have the fault either."""
+    is_older = module in sys.modules and not hasattr(sys.modules[module], name)
+    return f"this release of {module} has no {name}" if is_older else None

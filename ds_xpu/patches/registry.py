@@ -112,9 +112,9 @@ def _why_unwanted(patch: Patch) -> str | None:
     # Before `choose`, which looks for devices and so fixes the mask.
     if unneeded := patch.unneeded():
         return unneeded
-    # A script may still set the mask after importing torch, so torch's patches call `choose`
-    # themselves, when they are used.
-    if package == "torch" and "deepspeed.accelerator" not in sys.modules:
+    # A script may still set the mask after its imports, so these patches call `choose` themselves,
+    # when they are used.
+    if "torch" in sys.modules and "deepspeed.accelerator" not in sys.modules:
         return None if activation.may_be_chosen() else "torch is not an XPU build"
     choice = activation.choose()
     return None if choice.kind else choice.reason

@@ -1,6 +1,5 @@
 """Check a hostfile line by line, as DeepSpeed would read it. No host is contacted."""
 
-import codecs
 import re
 import shlex
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from itertools import islice
 
 from ds_xpu.commands.arguments import Command, add_file_argument, file_name, read_file
 from ds_xpu.commands.findings import Check, Report, Table, count, fix
-from ds_xpu.commands.text_file import check_encoding, remove_bom
+from ds_xpu.commands.text_file import check_encoding
 
 # DeepSpeed's own pattern. Its parser stops at the first fault and gives no line number, and
 # importing it takes seconds, so a test holds the two together instead.
@@ -38,7 +37,7 @@ def check_hostfile(content: bytes, path: str) -> Report:
     if unreadable := check_encoding("hostfile.encoding", content, path):
         return Report([unreadable], "", [Table("hosts", "Hosts", [])])
 
-    checks = list(_check_bom(content, path))
+    checks: list[Check] = []
     entries: list[Entry] = []
     for number, raw_line in enumerate(StringIO(content.decode("utf-8-sig"), newline=None), 1):
         if sum(check.status == "fail" for check in checks) >= _MOST_FAULTS:
@@ -71,14 +70,6 @@ def check_hostfile(content: bytes, path: str) -> Report:
         checks.append(Check("hostfile.hosts", "ok", size))
     rows = [{"line": entry.line, "host": entry.host, "slots": entry.slots} for entry in entries]
     return Report(checks, "DeepSpeed can use this hostfile.", [Table("hosts", "Hosts", rows)])
-
-
-def _check_bom(content: bytes, path: str) -> Iterator[Check]:
-    if content.startswith(codecs.BOM_UTF8):
-        first = content.decode("utf-8-sig")[:1]
-        effect = "refuses" if first in "# \t\r\n" else "takes as part of the host's name"
-        summary = f"line 1: the file starts with a byte-order mark, which DeepSpeed {effect}."
-        yield Check("hostfile.encoding", "fail", summary, remove_bom(path))
 
 
 def _bad_line(number: int, line: str) -> Check:

@@ -13,6 +13,7 @@ from ds_xpu import settings
 from ds_xpu.commands.child import Facts
 from ds_xpu.commands.children import Outcome, Probe, run_probes
 from ds_xpu.hardware import masks, pci
+from ds_xpu.report.probes.companions import COMPANIONS
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.install import find_runtime
 
@@ -116,6 +117,8 @@ def planned_probes() -> dict[str, Probe]:
     }
     if os.environ.get(masks.MASK):
         probes["level_zero_masked"] = Probe("level_zero")
+    if any(map(installed_version, COMPANIONS)):
+        probes["companions"] = Probe("companions")
     sycl = None
     with suppress(KernelError):
         sycl = str(find_runtime().library)

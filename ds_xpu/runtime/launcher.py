@@ -63,7 +63,8 @@ def _build(runtime: Runtime) -> bytes:
         if not (runtime.prefix / "include" / "sycl").is_dir():
             raise KernelError(f"{runtime.library} has no headers in {runtime.prefix / 'include'}")
         compiler = host_compiler()
-        run_tool(compiler[0], [*compiler, _SOURCE, *flags, "-o", output])
+        last_resort = f"-idirafter{SOURCES / 'no_opencl'}"
+        run_tool(compiler[0], [*compiler, _SOURCE, *flags, last_resort, "-o", output])
 
     # Nodes with different system libraries may share a home folder.
     system = [platform.machine(), os.confstr("CS_GNU_LIBC_VERSION") or ""]

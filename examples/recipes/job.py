@@ -1,6 +1,8 @@
 """What both recipes do alike: read the command line and the data, train, evaluate and save."""
 
 import argparse
+import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from trl import SFTConfig, SFTTrainer
 
 _MOST_HELD_OUT = 1000
+_UNFINISHED_COMMAND = "unfinished_command.json"
 
 
 @dataclass
@@ -35,10 +38,16 @@ class Job:
             processing_class=self.tokenizer,
             **extras,
         )
+        command = self.options.output_dir / _UNFINISHED_COMMAND
+        if self.config.should_save:
+            command.with_suffix(".part").write_text(_this_command())
+            command.with_suffix(".part").replace(command)
         trainer.train(resume_from_checkpoint=self.config.resume_from_checkpoint)
         trainer.save_model()
         if held_out:
             trainer.save_metrics("eval", trainer.evaluate(), combined=False)
+        if self.config.should_save:
+            command.unlink()
         return trainer
 
 
@@ -100,8 +109,15 @@ def _last_checkpoint(parser: argparse.ArgumentParser, options: argparse.Namespac
     if folder.is_file():
         parser.error(f"--output_dir {folder} is a file")
     last = get_last_checkpoint(folder) if folder.exists() else None
+    command = folder / _UNFINISHED_COMMAND
+    if command.exists() and command.read_text() == _this_command():
+        return last  # this very command was cut short
     if options.resume and not last:
         parser.error(f"--resume needs a checkpoint, and {folder} has none")
     if not options.resume and (last or any(folder.glob("*.safetensors"))):
         parser.error(f"{folder} holds an earlier run: add --resume, or name another --output_dir")
     return last
+
+
+def _this_command() -> str:
+    return json.dumps([word for word in sys.argv if not word.startswith("--local_rank")])

@@ -21,21 +21,26 @@ def environ(monkeypatch):
     return own
 
 
-@pytest.fixture(scope="session")
-def oneccl(tmp_path_factory):
-    """The all-reduce program, and the folder that makes oneCCL's wheels look installed."""
+def build_with_oneccl(source, library_name, folder):
     prefix = require_path(TOOLS / "oneccl-2022", ".ci/install-cluster.sh")
     # That loader has only its versioned name, as on a machine without libze-dev.
     needed = [
         require_path(TOOLS / name / "lib", ".ci/install-report.sh")
         for name in ("sycl-2026.0", "level-zero")
     ]
-    program = tmp_path_factory.mktemp("oneccl") / "all_reduce"
+    program = folder / Path(source).stem
     search = ":".join(map(str, [prefix / "lib", *needed]))
-    library = [f"-I{prefix}/include", f"{prefix}/lib/libccl.so.1"]
+    library = [f"-I{prefix}/include", f"{prefix}/lib/{library_name}"]
     library.append(f"-Wl,--disable-new-dtags,-rpath,{search}")  # so that dlopen looks there too
-    subprocess.run(["g++", JOBS / "all_reduce.cpp", *library, "-o", program], check=True)
-    return program, prefix / "lib/python{}.{}/site-packages".format(*sys.version_info)
+    subprocess.run(["g++", JOBS / source, *library, "-o", program], check=True)
+    return program
+
+
+@pytest.fixture(scope="session")
+def oneccl(tmp_path_factory):
+    """The all-reduce program, and the folder that makes oneCCL's wheels look installed."""
+    program = build_with_oneccl("all_reduce.cpp", "libccl.so.1", tmp_path_factory.mktemp("oneccl"))
+    return program, TOOLS / "oneccl-2022/lib/python{}.{}/site-packages".format(*sys.version_info)
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,15 @@
 import os
 import subprocess
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from ds_xpu.launch import hazards, rank
 from ds_xpu.launch.collectives import BACKEND, choose_backend, transport_variables
 from ds_xpu.launch.placement import Placement
+from tests.cluster.conftest import build_with_oneccl
+from tests.rigs.launch import launch
 from tests.rigs.tools import REPO
 
 ONE_NODE = Placement("torch", 1, 3, 1, 3)
@@ -64,14 +67,14 @@ def all_reduce(oneccl, monkeypatch, tmp_path):
     """The first rank's output from the real oneCCL, given our defaults and then these changes."""
     monkeypatch.syspath_prepend(oneccl[1])
 
-    def run(**changes):
+    def run(program=oneccl[0], **changes):
         ranks = []
         for number in 0, 1:
             variables = transport_variables(Placement("torch", number, 2, number, 2), {}, EVERY_CPU)
             variables |= {"RANK": str(number), "WORLD_SIZE": "2", "CCL_YIELD": "sleep", **changes}
             variables = {name: value for name, value in variables.items() if value is not None}
             streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-            command = [oneccl[0], tmp_path / "meeting"]
+            command = [program, tmp_path / "meeting"]
             ranks.append(subprocess.Popen(command, env=variables, cwd=tmp_path, **streams))
         try:
             return ranks[0].communicate(timeout=120)[0]
@@ -123,13 +126,37 @@ def test_a_sites_settings_for_mpi_get_no_warning_under_mpi(environ, caplog):
     ("name", "value", "breaks"),
     [
         ("PYTORCH_ALLOC_CONF", "expandable_segments:True", True),
-        ("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64, expandable_segments : true", True),
+        ("PYTORCH_ALLOC_CONF", "max_split_size_mb:64, expandable_segments : true", True),
         ("PYTORCH_ALLOC_CONF", "expandable_segments:False", False),
     ],
 )
-def test_expandable_segments_are_found_in_either_variable(name, value, breaks):
+def test_expandable_segments_are_found(name, value, breaks):
     found = [hazard.variables for hazard in hazards.under_any_launcher({name: value})]
     assert found == [[name]] * breaks
+
+
+@pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"])
+def test_cudas_expandable_segments_are_kept_from_the_xpu(environ, caplog, name):
+    environ[name] = value = "max_split_size_mb:64,expandable_segments:True"
+    with patch("torch._C._accelerator_setAllocatorSettings") as settings:
+        rank.warn_of_hazards()
+    settings.assert_called_once_with("max_split_size_mb:64,expandable_segments:False")
+    assert environ[name] == value and "goes without it" in caplog.text
+
+
+@pytest.mark.parametrize("sums_are_right", [True, False])
+def test_the_general_form_is_refused_unless_collectives_work(sums_are_right):
+    variables = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    job = Path(__file__).parent / "jobs/expandable.py"
+    run = launch(job, int(sums_are_right), device="simulated", env=variables, check=False)
+    assert (run.returncode == 0) == sums_are_right
+    assert ("all-reduce of 8 float32 values is wrong" in run.output) != sums_are_right
+
+
+def test_our_defaults_serve_the_c_api_that_torch_2_14_uses(all_reduce, tmp_path):
+    program = build_with_oneccl("c_api.cpp", "libccl.so.2", tmp_path)
+    output = all_reduce(program, CCL_PLUGIN="ONECCL_LEGACY_CPU")
+    assert "sum=3 gathered=1,2 scattered=3" in output
 
 
 @pytest.mark.parametrize("folders", [["venv", "site"], ["venv"]])

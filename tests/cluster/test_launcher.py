@@ -47,3 +47,21 @@ def test_missing_devices_stop_the_job_before_any_worker(mask, phrases):
     assert masks == []
     for phrase in phrases:
         assert phrase in done.stderr.splitlines()[-1]
+
+
+def test_a_hostfile_that_is_named_must_exist():
+    done, masks = deepspeed("--hostfile=absent", mask="0")
+    assert done.returncode != 0 and masks == []
+    assert "there is no file absent" in done.stderr
+
+
+def test_a_hostfile_as_windows_saves_it(tmp_path):
+    (tmp_path / "hosts").write_bytes("localhost slots=1\r\n\r\n".encode("utf-8-sig"))
+    options = [f"--hostfile={tmp_path}/hosts", "--no_ssh_check", "--master_addr=127.0.0.1"]
+    done, masks = deepspeed(*options, "--include=localhost:0", mask="2")
+    assert (done.returncode, masks) == (0, ["2"]), done.stderr
+
+
+def test_a_launcher_that_is_killed_is_a_failure():
+    command = [BIN / "deepspeed", "--num_gpus=1", *PRINT_MASK[:-1], "kill -9 $PPID"]
+    assert subprocess.run(command, env=environment("host")).returncode == 128 + 9

@@ -5,9 +5,11 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tests.cluster.nodes import CABLE, wait_until
@@ -127,3 +129,50 @@ def test_the_pbs_example_resumes_under_mpiexec(nodes, variables, killed, resume_
     pbs["HYDRA_LAUNCHER_EXEC"] = shutil.which("ssh", path=variables["PATH"])
     output = nodes[0].run(REPO / "examples/cluster/pbs.sh", *resume_options, env=variables | pbs)
     assert_resumed_to_the_same_loss(output, killed)
+
+
+ON_BOTH = [BIN / "deepspeed", f"--hostfile={REPO}/hostfile.example", "--num_gpus=1"]
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_mpich_passes_a_ranks_failure_on(nodes, variables, tmp_path, status):
+    require_program("mpirun", "mpich")
+    (tmp_path / "hosts").write_text("node1 slots=1\nnode2 slots=1\n")
+    (tmp_path / "rank.py").write_text(f"import os; exit({status} * int(os.environ['RANK']))")
+    command = [BIN / "deepspeed", "--hostfile=hosts", "--launcher=mpich", "rank.py"]
+    ssh = {"HYDRA_LAUNCHER_EXEC": shutil.which("ssh", path=variables["PATH"])}
+    done = subprocess.run(nodes[0].command(*command, cwd=tmp_path), env=variables | ssh)
+    assert bool(done.returncode) == bool(status)
+
+
+def test_sigterm_under_pdsh_spares_another_job(nodes, variables, tmp_path):
+    (tmp_path / "rank.py").write_text("import time; time.sleep(600)")
+
+    def ranks(name):
+        found = []
+        for process in job_processes(nodes):
+            with suppress(psutil.NoSuchProcess):
+                found += [process] * (process.cmdline()[-2:] == ["--local_rank=0", name])
+        return found
+
+    jobs = [
+        psutil.Popen(
+            nodes[0].command(*ON_BOTH, f"--master_port={port}", "rank.py", name, cwd=tmp_path),
+            env=variables,
+            stdin=subprocess.DEVNULL,
+        )
+        for port, name in ((2950, "ours"), (29501, "theirs"))
+    ]
+
+    def stop(job):
+        family = (job, *job.children(recursive=True))
+        next(each for each in family if each.name() == "deepspeed").terminate()
+        job.wait(60)
+
+    try:
+        assert wait_until(lambda: len(ranks("ours") + ranks("theirs")) == 4, 300)
+        stop(jobs[0])
+        assert wait_until(lambda: not ranks("ours"), 60)
+        assert len(ranks("theirs")) == 2
+    finally:
+        stop(jobs[1])

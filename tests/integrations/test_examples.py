@@ -10,7 +10,7 @@ from tests.rigs.launch import launch
 from tests.rigs.tools import REPO
 
 EXAMPLES = REPO / "examples" / "frameworks"
-OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 pytestmark = pytest.mark.slow
 

@@ -142,3 +142,10 @@ def test_strategies_can_be_sent_to_spawned_ranks(setup):
 
 def test_other_accelerators_are_left_alone(setup):
     assert setup["on_cpu"] == ["cpu", "cpu"]
+
+
+def test_auto_and_gpu_choose_the_xpus():
+    job = Path(__file__).parent / "jobs/lightning_auto.py"
+    (found,) = launch(job, device="simulated", launcher="python", devices=2).results
+    assert found["auto"] == found["gpu"] == ["xpu:0", "xpu:1", "xpu:0"]
+    assert found["cpu"] == "cpu"

@@ -55,3 +55,12 @@ def test_flash_attention_loads_as_deepspeeds_callers_load_it():
     attention = builder_class("FlashAttentionBuilder")().load(verbose=False).flash_attn_func_v2
     expected = (q @ q.mT * 0.5).softmax(dim=-1) @ q
     torch.testing.assert_close(attention(q, q, q, 0.0, 0.5, False), expected)
+
+
+def test_a_killed_builders_lock_is_taken_over(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    (tmp_path / "cpu_adam").mkdir()
+    (tmp_path / "cpu_adam/lock").touch()
+    stock = "deepspeed.ops.op_builder.cpu.CPUAdamBuilder.load"
+    monkeypatch.setattr(stock, lambda *_, **__: (tmp_path / "cpu_adam/lock").exists())
+    assert builder_class("CPUAdamBuilder")().load() is False

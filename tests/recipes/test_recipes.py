@@ -14,7 +14,6 @@ pytestmark = pytest.mark.slow
 JOB = Path(__file__).parent / "jobs" / "recipes.py"
 ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
-    "USE_HUB_KERNELS": "NO",
     "FORK_PRELOAD": "trl.trainer.sft_trainer,transformers.models.llama.modeling_llama",
 }
 PROMPT, ANSWER = "small cards", "train large models"

@@ -6,7 +6,7 @@ from ds_xpu import settings
 from ds_xpu.commands.children import Outcome
 from ds_xpu.report.build import build_kernels
 from ds_xpu.report.selftest import check_kernels
-from ds_xpu.report.selftest.collectives import check_sums, run_ranks
+from ds_xpu.report.selftest.collectives import check_sharding, check_sums, run_ranks
 from ds_xpu.runtime import spirv
 from ds_xpu.runtime.programs import PROGRAMS, build
 from tests.rigs import launch
@@ -27,6 +27,7 @@ def test_selftest_runs_every_gpu_kernel_and_an_all_reduce(monkeypatch, run_json)
     assert document["kernels"][0]["case"] == "copy"
     assert {row["result"] for row in document["kernels"]} == {"ok"}
     assert checks["selftest.all-reduce"]["status"] == ("ok" if ranks > 1 else "skip")
+    assert checks["selftest.sharding"]["status"] == ("ok" if ranks > 1 else "skip")
     assert len(document["all_reduce"]) == (3 if ranks > 1 else 0)
 
 
@@ -95,3 +96,12 @@ def test_build_command_builds_every_program(run_json):
     status, document = run_json("--build", "--timeout", 300)
     assert status == 0
     assert [row["program"] for row in document["programs"]] == [each.name for each in PROGRAMS]
+
+
+def test_a_wrong_all_gather_fails():
+    right = Outcome({"rows": [], "wrong_others": []})
+    wrong = Outcome({"rows": [], "wrong_others": ["all-gather of 33 bfloat16 values"]})
+    assert check_sharding([right, right]).status == "ok"
+    assert (
+        check_sharding([right, wrong]).summary == "The all-gather of 33 bfloat16 values is wrong."
+    )

@@ -282,3 +282,20 @@ def test_real_icpx_against_a_runtime_without_a_compiler(computer, runtime, statu
     computer.monkeypatch.setattr(compilers, "find_runtime", lambda: installed)
     check = compilers.sycl(machine)
     assert check.status == status and "Compiler 2025.3" in check.summary
+
+
+def test_a_torchaudio_for_another_torch_is_named(computer):
+    computer.plug(A770)
+    computer.write("site/torchaudio/__init__.py", "raise OSError('libcudart.so.13: no such file')")
+    computer.install("torchaudio", "2.11.0")
+    computer.outcomes["companions"] = run_probe(Probe("companions"), 120)
+    check = check_of(computer.report(), "torch.companions")
+    assert check.status == "fail" and "libcudart" in check.summary
+    assert "torchaudio torch==2.13.0 --index-url" in check.fix
+
+
+def test_a_torch_that_hides_failed_collectives_is_warned_of(computer):
+    computer.plug(A770, A770)
+    computer.outcomes["torch"].facts["version"] = "2.14.1+xpu"
+    check = check_of(computer.report(), "torch.build")
+    assert check.status == "warn" and "torch==2.13.0" in check.fix

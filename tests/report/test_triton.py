@@ -90,7 +90,7 @@ def test_the_accelerator_offers_triton_only_when_it_can_compile(request, monkeyp
     for installed_over in False, True:
         if installed_over:
             with_triton.install("triton", "3.7.0")
-        xpu._triton_works.cache_clear()
+        xpu.triton_can_compile.cache_clear()
         assert xpu.XpuAccelerator().is_triton_supported() != installed_over
-    xpu._triton_works.cache_clear()
+    xpu.triton_can_compile.cache_clear()
     assert "CUDA's Triton" in caplog.text

@@ -78,8 +78,7 @@ def environment(device, devices=2, **simulated):
     variables["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(REPO), os.getenv("PYTHONPATH")]))
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    # TRL would send telemetry, and on an XPU ask the Hugging Face Hub for kernels.
-    variables |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
+    variables["HF_HUB_OFFLINE"] = "1"  # TRL would send telemetry, and Transformers ask for kernels
     if "CXX" not in variables:
         variables["CXX"] = str(Path(__file__).with_name("quick-g++"))
         variables["TORCH_EXTENSIONS_DIR"] = str(TOOLS / f"torch_extensions-{version('torch')}")

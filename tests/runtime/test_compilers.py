@@ -24,7 +24,8 @@ WHICH = "from ds_xpu.runtime.compilers import find_compiler; print(find_compiler
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("generation", "compiler"), [("2025.3", "bin/icpx"), ("2026.0", "SYCL runtime 2026.0")]
+    ("generation", "compiler"),
+    [("2025.3", "bin/icpx"), ("2026.0", "SYCL runtime 2026.0"), ("2026.1", "SYCL runtime 2026.1")],
 )
 def test_kernels_match_cuda(generation, compiler, tmp_path):
     prefix = TOOLS / f"sycl-{generation}"

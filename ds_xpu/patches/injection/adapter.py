@@ -49,7 +49,8 @@ class Adapter:
             softmax_context, remember=remember
         )
         wanted = {name: given.get(name) for name in ("attention_mask", "position_ids")}
-        return (given["hidden_states"],), wanted
+        # The layer writes its result over its input, which the model may have kept as an output.
+        return (given["hidden_states"].clone(),), wanted
 
     def _after(self, injected: Any, args: tuple, output: Any) -> Any:
         # Both of these would keep the cache alive.

@@ -31,6 +31,11 @@ class Device(NamedTuple):
         has_flash = model.family in _WITH_FLASH_ATTENTION
         return cls(name, memory or model.memory or 0, model.family.allocation_cap, has_flash)
 
+    @classmethod
+    def unknown(cls, name: str, memory: int) -> "Device":
+        """It is taken for the worst case, Arc A-series."""
+        return cls(name, memory, cards.ALCHEMIST.allocation_cap, has_flash=False)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -62,7 +67,11 @@ class Job:
 
 def add_job_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--device", type=device, help="the GPU to fit into: a name such as b580, or its GiB")
+    add(
+        "--device",
+        type=device,
+        help="the GPU to fit into: b580, a770:8 for its 8 GiB edition, or GiB",
+    )
     add("--gpus", type=whole_number, help="devices in the whole job; a tile is a device")
     add("--nodes", type=whole_number, help="nodes in the job")
     add("--host-ram", type=_gibibytes, metavar="GIB", help="each node's memory")
@@ -92,15 +101,17 @@ def on_this_machine(job: Job, timeout: float) -> tuple[Job, int]:
         return job, 0
     smallest = min(found, key=lambda each: each["memory"])
     model, memory = cards.by_id(smallest["id"]), smallest["memory"]
-    card = Device.of(model, memory) if model else Device(smallest["name"], memory, has_flash=False)
+    card = Device.of(model, memory) if model else Device.unknown(smallest["name"], memory)
     return replace(job, device=card), len(found)
 
 
 def device(text: str) -> Device:
     if re.match(r"\s*[\d.]", text):
-        return Device("GPU", _gibibytes(text))
+        return Device.unknown("GPU", _gibibytes(text))
+    name, has_size, size = text.partition(":")
     try:
-        return Device.of(cards.by_name(text))
+        memory = int(_gibibytes(size) * cards.REPORTED_SHARE) if has_size else None
+        return Device.of(cards.by_name(name), memory)
     except ValueError as error:
         raise ArgumentTypeError(f"invalid choice: {error} Or give its memory in GiB.") from None
 

@@ -53,7 +53,7 @@ def check_memory(parsed: Parsed, job: Job, model: "Model | None", replicas: int)
         checks += [*notes, *_check_allocations(layout, result, job.device)]
     else:
         checks = [Check("config.memory", "ok", f"{summary}.")]
-    host = result.host * job.gpus_on_a_node
+    host = result.host(job.gpus_on_a_node)
     if job.host_ram:
         checks.append(_check_host(host, job.host_ram, job))
     state = [
@@ -105,7 +105,7 @@ def _check_host(needed: int, available: int, job: Job) -> Check:
     status = _status(needed, available)
     summary = (
         f"A node with {count(job.gpus_on_a_node, 'device')} needs {gib(needed)} of host memory "
-        f"to load or offload the model, and has {gib(available)}."
+        f"to load, offload and save the model, and has {gib(available)}."
     )
     advice = (
         "Use more nodes, or stage 3 with NVMe offload or with pin_memory off. "

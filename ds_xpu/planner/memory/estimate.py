@@ -1,5 +1,6 @@
 """A rank's peak: the worst of starting up, the two passes, and the optimizer's step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class Peak(NamedTuple):
 class Estimate:
     parts: Peak
     phase: str
-    host: int  # for each rank
+    host: Callable[[int], int]  # bytes on a node of so many ranks
     state: list[Part]
     largest_allocation: float
 
@@ -54,7 +55,7 @@ def estimate(timeline: Timeline, layout: Layout, device_memory: int | None = Non
     parts = state.parts()
     flat = [part.largest_tensor for part in parts if not part.offloaded_to]
     largest = max(timeline.largest_allocation, *flat, 0)
-    return Estimate(phases[phase], phase, round(state.host()), parts, largest)
+    return Estimate(phases[phase], phase, state.host, parts, largest)
 
 
 @lru_cache(maxsize=256)
@@ -118,9 +119,6 @@ def _start(layout: Layout, state: State, weights: float, device_memory: int | No
         layout.master * state.group if passes.stage and not passes.optimizer_offload else 0
     )
     moments = [Peak(weights, trial_gradient, master)]
-    if layout.master_per_tensor:  # that wrapper takes a stock step, on gradients of both widths
-        gradients = (passes.weight + layout.master + layout.scratch) * state.trainable
-        moments.append(Peak(weights, gradients, state.optimizer))
     if passes.stage in (1, 2):
         moments.append(Peak(weights + passes.weight * state.partition, 0, master))
         flattening = weights + passes.weight * state.trainable

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch.nn import functional
-from transformers.pytorch_utils import Conv1D
+
+from ds_xpu.commands.findings import UsageError
 
 _LARGEST_FLASH_HEAD = 192
 # The text models for which Liger-Kernel 0.8 has its loss, and turns it on.
@@ -79,25 +81,12 @@ class LigerLoss(torch.autograd.Function):
 
 
 def add_lora(model: Any, rank: int) -> None:
-    """As PEFT does for "all-linear": freeze the model, and adapt each linear layer but the head."""
-    model.requires_grad_(False)
-    head = model.get_output_embeddings()
-    for parent in list(model.modules()):
-        for name, layer in list(parent.named_children()):
-            if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head:
-                setattr(parent, name, _Adapted(layer, rank))
+    """PEFT decides what "all-linear" covers, which in a mixture includes every expert."""
+    if not find_spec("peft"):
+        raise UsageError("--lora-rank needs PEFT: pip install peft")
+    import peft
 
-
-class _Adapted(torch.nn.Module):
-    def __init__(self, base: Any, rank: int) -> None:
-        super().__init__()
-        outputs, inputs = base.weight.shape[:: -1 if isinstance(base, Conv1D) else 1]
-        linear = partial(torch.nn.Linear, bias=False, device="meta", dtype=base.weight.dtype)
-        self.base, self.down, self.up = base, linear(inputs, rank), linear(rank, outputs)
-
-    @property
-    def weight(self) -> torch.Tensor:
-        return self.base.weight
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.base(x) + self.up(self.down(x)) * 2.0
+    adapters = peft.LoraConfig(r=rank, target_modules="all-linear")
+    with torch.device("meta"):
+        peft.inject_adapter_in_model(adapters, model, low_cpu_mem_usage=True)
+    model.to(next(model.parameters()).dtype)

@@ -53,7 +53,7 @@ class Option:
 
     @cached_property
     def host(self) -> int:
-        return round(self._state.host()) * self._request.job.gpus_on_a_node
+        return self._state.host(self._request.job.gpus_on_a_node)
 
     @property
     def state_fits(self) -> bool:

@@ -34,7 +34,7 @@ _LEVEL_ZERO: _Layers = (
 )
 _RUNTIMES: _Layers = (drivers.opencl_driver, sycl.runtime, sycl.adapters)
 _SOFTWARE: _Layers = (
-    *(pytorch.imports, pytorch.build, pytorch.devices, pytorch.compute),
+    *(pytorch.imports, pytorch.build, pytorch.devices, pytorch.compute, pytorch.companions),
     *(accelerator.imports, accelerator.choice, accelerator.patches, accelerator.legacy_packages),
     *(variables.own_settings, filters.affinity_mask, filters.device_selector, filters.device_order),
     *(variables.opencl_icd, variables.sycl_cache, sycl.library_path),

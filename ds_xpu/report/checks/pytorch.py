@@ -10,10 +10,13 @@ from ds_xpu.launch import legacy
 from ds_xpu.report.checks.blame import Symptom, is_known_as, known_fix
 from ds_xpu.report.checks.drivers import BELOW_THE_DRIVER, install_command
 from ds_xpu.report.machine import Machine, host_devices, installed_version
+from ds_xpu.report.probes.companions import COMPANIONS
+from ds_xpu.versions import TESTED_TORCH
 
 _INDEX = "--index-url https://download.pytorch.org/whl"
 # Before it, torch mixed integrated GPUs with discrete ones and did not know the newer cards.
 _OLDEST_SOUND_TORCH = Version("2.7")
+_FIRST_SILENT_TORCH = Version("2.14")  # its xccl.cpp discards the result of every collective
 _PINNED_RUNTIMES = ("intel-sycl-rt", "intel-cmplr-lib-ur", "oneccl")
 
 
@@ -71,7 +74,26 @@ def build(machine: Machine) -> Check:
     has_bindings = any(p.module == legacy.BINDINGS and not p.mismatch for p in legacy.installed())
     if len(machine.torch_devices) > 1 and not (facts["xccl"] or has_bindings):
         return Check("torch.build", "warn", "This torch has no xccl to join devices with.", upgrade)
+    is_silent = Version(facts["version"]).release >= _FIRST_SILENT_TORCH.release
+    if is_silent and len(machine.torch_devices) > 1:
+        summary = f"torch {facts['version']} raises nothing when a collective fails."
+        return Check("torch.build", "warn", summary, fix("Install a tested one:", _install_torch()))
     return Check("torch.build", "ok", "The XPU build" + (", with xccl." if facts["xccl"] else "."))
+
+
+def companions(machine: Machine) -> Check:
+    """Transformers and LLaMA-Factory import these if they are there, and die with them."""
+    names = [name for name in COMPANIONS if installed_version(name)]
+    if not names or "version" not in machine.probe("torch").facts:
+        return Check("torch.companions", "skip", "Neither torchvision nor torchaudio is in use.")
+    if problem := machine.probe("companions").problem:
+        advice = fix(
+            "Install the builds that match torch:",
+            f"pip uninstall {' '.join(names)}",
+            _install_torch(*names),
+        )
+        return Check("torch.companions", "fail", problem, advice)
+    return Check("torch.companions", "ok", f"{' and '.join(names)} match torch.")
 
 
 def devices(machine: Machine) -> Check:
@@ -148,7 +170,11 @@ def _names_legacy(problem: str) -> bool:
 
 def _install_torch(*options: str) -> str:
     return " ".join(
-        ["pip install", *options, f"torch {_INDEX}/{'cpu' if host_devices() else 'xpu'}"]
+        [
+            "pip install",
+            *options,
+            f"torch=={TESTED_TORCH} {_INDEX}/{'cpu' if host_devices() else 'xpu'}",
+        ]
     )
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ds_xpu.commands.child import Facts, describe
+from ds_xpu.launch.known_values import KINDS, wrong_collectives
 from ds_xpu.report.selftest.timing import seconds
 
 # Some oneCCL releases divide twice at these sizes, and are right at the sizes in between.
@@ -23,6 +24,9 @@ def run() -> Iterator[Facts]:
 
     yield {"backend": dist.get_backend(), "step": "an all-reduce"}
     yield {"wrong_sums": _wrong_sizes(dist.ReduceOp.SUM, device, divisor=1)}
+    yield {"step": "an all-gather and a reduce-scatter"}
+    dtypes, sizes = (torch.float32, torch.bfloat16), (1, 33, 1 << 20)
+    yield {"wrong_others": list(wrong_collectives(device, dtypes, sizes, KINDS[1:]))}
     rows = []
     for size in _TIMED_SIZES:
         tensor = torch.zeros(size, device=device)

@@ -6,13 +6,13 @@ from ds_xpu.report.build import build_kernels
 from ds_xpu.report.checks.blame import known_fix
 from ds_xpu.report.machine import Machine, host_devices
 from ds_xpu.report.overview import overview
-from ds_xpu.report.selftest.collectives import check_averages, check_sums, run_ranks
+from ds_xpu.report.selftest.collectives import check_averages, check_sharding, check_sums, run_ranks
 from ds_xpu.report.selftest.triton import try_triton
 from ds_xpu.runtime.programs import PROGRAMS
 
 # Multiples of the limit on one probe. The driver compiles each kernel, and ranks share the cores.
 _KERNEL_PATIENCE, _RANK_PATIENCE = 10, 3
-_COLLECTIVE_IDS = ("selftest.all-reduce", "selftest.average")
+_COLLECTIVE_IDS = ("selftest.all-reduce", "selftest.sharding", "selftest.average")
 
 
 def selftest(machine: Machine, timeout: float) -> Report:
@@ -25,7 +25,7 @@ def selftest(machine: Machine, timeout: float) -> Report:
         checks, kernels = _test_kernels(timeout)
         if (devices := machine.probe("deepspeed").facts["count"]) > 1:
             ranks = run_ranks(devices, timeout * _RANK_PATIENCE)
-            checks += [check_sums(ranks), check_averages(ranks)]
+            checks += [check_sums(ranks), check_sharding(ranks), check_averages(ranks)]
         else:
             checks += [Check(each, "skip", "There is only one device.") for each in _COLLECTIVE_IDS]
         checks.append(try_triton(machine, timeout * _KERNEL_PATIENCE))

@@ -49,6 +49,18 @@ def check_sums(ranks: list[Outcome]) -> Check:
     return Check("selftest.all-reduce", "ok", summary)
 
 
+def check_sharding(ranks: list[Outcome]) -> Check:
+    if any("rows" not in rank.facts for rank in ranks):
+        return Check("selftest.sharding", "skip", "Waits on selftest.all-reduce.")
+    if wrong := [each for rank in ranks for each in rank.facts["wrong_others"]]:
+        advice = _blame_a_setting() or fix(
+            "ZeRO needs both. Try oneCCL's plainer algorithms:",
+            "export CCL_ENABLE_SYCL_KERNELS=0 CCL_ALLGATHER=ring CCL_REDUCE_SCATTER=ring",
+        )
+        return Check("selftest.sharding", "fail", f"The {wrong[0]} is wrong.", advice)
+    return Check("selftest.sharding", "ok", "All-gather and reduce-scatter are right too.")
+
+
 def check_averages(ranks: list[Outcome]) -> Check:
     if any("rows" not in rank.facts for rank in ranks):
         return Check("selftest.average", "skip", "Waits on selftest.all-reduce.")

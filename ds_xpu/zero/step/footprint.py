@@ -71,8 +71,14 @@ class State:
             parts.append(Part("optimizer state", self.optimizer * away, 0, home))
         return parts
 
-    def host(self) -> float:
-        """Bytes for each rank."""
+    def host(self, ranks_on_the_node: int) -> int:
+        """Bytes for a node."""
+        # At stage 3 a node holds the whole model once: to load it, and to save it from rank 0.
+        whole = self._passes.weight * (self.trainable + self._frozen)
+        once = whole if self._passes.stage == 3 else 0
+        return round(self._host_of_a_rank() * ranks_on_the_node + once)
+
+    def _host_of_a_rank(self) -> float:
         passes, layout = self._passes, self._layout
         # Only stage 3 can load a model in pieces.
         loading = passes.weight * (self.trainable + self._frozen) if passes.stage < 3 else 0

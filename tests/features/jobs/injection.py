@@ -33,6 +33,10 @@ def compare(kind, settings=None, dtype="float32", **options):
         expected = plain(**batch).logits
         error = (engine(**batch).logits - expected)[batch["attention_mask"].bool()]
         errors.append((error.abs().max() / expected.abs().max()).item())
+        states = [m(**batch, output_hidden_states=True).hidden_states for m in (engine, plain)]
+        for ours, theirs in zip(*states, strict=True):
+            error = (ours - theirs)[batch["attention_mask"].bool()]
+            errors.append((error.abs().max() / theirs.abs().max()).item())
         if "bert" not in kind:
             tokens.append([m.generate(**batch, max_new_tokens=6).tolist() for m in (engine, plain)])
     injected = sum(isinstance(layer, DeepSpeedTransformerInference) for layer in model.modules())

@@ -83,9 +83,9 @@ def skip_lines(config):
 def fused_adam(case):
     """FusedAdam's weights and torch's, after eight steps on gradients of one."""
     device = deepspeed.get_accelerator().current_device_name()
-    second = torch.bfloat16 if case == "mixed types" else torch.float32
     ends = []
     for kind, place in (FusedAdam, device), (torch.optim.AdamW, "cpu"):
+        second = torch.bfloat16 if (case, kind) == ("mixed types", FusedAdam) else torch.float32
         params = [torch.zeros(8, dtype=t, device=place) for t in (torch.float32, second)]
         optimizer = kind(params, lr=0.01, weight_decay=0.0)
         for step in range(8):

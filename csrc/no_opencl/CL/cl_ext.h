@@ -1,0 +1,2 @@
+// See cl.h.
+#pragma once
