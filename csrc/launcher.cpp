@@ -9,6 +9,7 @@
 #include <sycl/kernel_bundle.hpp>
 #include <sycl/properties/queue_properties.hpp>
 #include <sycl/queue.hpp>
+#include <sycl/usm.hpp>
 // Earlier releases declare these in the headers above.
 #if __has_include(<sycl/ext/intel/info/device.hpp>)
 #include <sycl/ext/intel/info/device.hpp>
@@ -89,6 +90,19 @@ const char* launch_kernel(sycl::queue* queue, sycl::kernel* kernel, const void* 
     lock.unlock();
     if (wait) done.wait_and_throw();
   });
+}
+
+// Pins host memory for the queue's context, or with a size of 0 releases it.
+const char* pin_host_memory(sycl::queue* queue, const void* start, int64_t size) {
+  return guarded([&] {
+    if (!queue->get_device().is_gpu()) return;  // which alone has a link to cross
+    if (size) return syclx::prepare_for_device_copy(start, size, *queue);
+    syclx::release_from_device_copy(start, *queue);
+  });
+}
+
+const char* copy_bytes(sycl::queue* queue, void* to, const void* from, int64_t size) {
+  return guarded([&] { queue->memcpy(to, from, size); });
 }
 
 #ifdef DS_XPU_RUNTIME_COMPILER

@@ -13,6 +13,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from ds_xpu.op_builder.cpu_adam import LazyCpuAdam
 from ds_xpu.op_builder.support import OPS, Op, unavailable
 from ds_xpu.runtime.errors import KernelError
 from ds_xpu.runtime.launcher import host_compiler
@@ -77,8 +78,12 @@ class HostBuilder(Builder):
             raise RuntimeError(f"DeepSpeed's {self.NAME} op cannot be built: {missing}.")
         package = "utils" if self.NAME == "utils" else "cpu"
         builder = getattr(import_module(f"deepspeed.ops.op_builder.{package}"), self.op.builder)
-        with _ninja_on_path(), _sole_builder(builder().name):
-            return builder().load(verbose=verbose)
+
+        def build() -> Any:
+            with _ninja_on_path(), _sole_builder(builder().name):
+                return builder().load(verbose=verbose)
+
+        return LazyCpuAdam(build) if self.NAME == "cpu_adam" else build()
 
     def _missing_tool(self) -> str | None:
         try:

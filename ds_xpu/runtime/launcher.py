@@ -24,6 +24,8 @@ _SIGNATURES: dict[str, list[Any]] = {
     "describe_device": [c_void_p, POINTER(c_int64), POINTER(c_int64), POINTER(c_char_p)],
     "load_kernel": [c_void_p, c_char_p, c_int64, c_char_p, c_char_p, POINTER(c_void_p)],
     "launch_kernel": [c_void_p, c_void_p, c_char_p, c_int64, c_int64, c_int64, c_bool],
+    "pin_host_memory": [c_void_p, c_void_p, c_int64],
+    "copy_bytes": [c_void_p, c_void_p, c_void_p, c_int64],
 }
 
 

@@ -9,6 +9,7 @@ The words used here:
 """
 
 from types import SimpleNamespace
+from typing import Any
 
 from ds_xpu import settings
 
@@ -21,3 +22,16 @@ scope = SimpleNamespace(every_job=False)
 
 def stock_step_asked_for() -> bool:
     return not settings.flag(SWITCH, default=True)
+
+
+def offloads_to(section: Any) -> str | None:
+    """Where an offload_param or offload_optimizer section sends things, if anywhere."""
+    return next((place for place in ("cpu", "nvme") if section and section.device == place), None)
+
+
+def offloads(zero_config: Any) -> dict[str, str]:
+    """The keys that offload at this stage, and where to."""
+    lowest_stage = {"offload_optimizer": 1, "offload_param": 3}
+    keys = (key for key, stage in lowest_stage.items() if zero_config.stage >= stage)
+    places = {key: offloads_to(getattr(zero_config, key)) for key in keys}
+    return {key: place for key, place in places.items() if place}

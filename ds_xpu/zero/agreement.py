@@ -7,7 +7,7 @@ import torch
 from deepspeed import comm as dist
 
 from ds_xpu.zero.step.norm import current_device
-from ds_xpu.zero.step.readings import Readings, Then
+from ds_xpu.zero.step.readings import Readings, expecting, moves_data
 
 OTHER_PATHS = (
     "The ranks used different parameters, or used them in another order, so ZeRO would add one "
@@ -31,16 +31,7 @@ class Trail:
         ranks = dist.get_world_size(group=group)
         if ranks > 1:
             sums = torch.tensor(digits, dtype=torch.float32).to(current_device(), non_blocking=True)
-            dist.all_reduce(sums, group=group)
-            readings.ask(sums, expecting([digit * ranks for digit in digits], problem))
-
-
-def expecting(expected: list[Any], problem: str) -> Then:
-    def compare(found: list[float]) -> None:
-        if found != expected:
-            raise RuntimeError(problem)
-
-    return compare
+            readings.ask(sums, expecting([digit * ranks for digit in digits], problem), (group,))
 
 
 def ranks_agree(value: object, group: Any = None) -> bool:
@@ -49,4 +40,4 @@ def ranks_agree(value: object, group: Any = None) -> bool:
     ours = torch.tensor(list(digits), dtype=torch.float32, device=current_device())
     everyone = ours.new_empty(dist.get_world_size(group=group) * len(ours))
     dist.all_gather_into_tensor(everyone, ours, group=group)
-    return bool((everyone.view(-1, len(ours)) == ours).all())
+    return not moves_data() or bool((everyone.view(-1, len(ours)) == ours).all())

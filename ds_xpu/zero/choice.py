@@ -7,7 +7,7 @@ import torch
 from ds_xpu.launch.rank import tell
 from ds_xpu.ops.core.checks import FLOAT_NAMES
 from ds_xpu.optim import AdamW8bit
-from ds_xpu.zero import SWITCH, scope, stock_step_asked_for
+from ds_xpu.zero import ADAMW_8BIT, SWITCH, offloads, routes, scope, stock_step_asked_for
 from ds_xpu.zero.shared_weights import copies_lie_apart, is_tensor_parallel, ties_stages
 from ds_xpu.zero.step.rules import FUSED_NAMES, OUR_OPTIMIZERS, RULES, is_torchs, unserved_option
 
@@ -45,6 +45,11 @@ def why_stock(config: Any) -> str | None:
     return _option_obstacle([params]) if params.get("torch_adam") else None
 
 
+def why_not_streamed(engine: Any) -> str | None:
+    """For a job that offloads, whatever its optimizer."""
+    return _config_obstacle(engine._config) or routes.obstacle(engine, fused=True)
+
+
 def check_8_bits(engine: Any) -> None:
     if obstacle := _8_bit_obstacle(engine):
         raise ValueError(f'AdamW8bit cannot {obstacle}, or use "type": "AdamW".')
@@ -54,6 +59,8 @@ def _why_stock_for(engine: Any, wrapper: Any) -> str | None:
     optimizer = engine.basic_optimizer
     kind = type(optimizer)
     if obstacle := _config_obstacle(engine._config):
+        return obstacle
+    if offloads(engine._config.zero_config) and (obstacle := why_not_streamed(engine)):
         return obstacle
     if kind not in RULES:
         package = "torch.optim." if kind.__module__.startswith("torch.") else ""
@@ -79,12 +86,8 @@ def _config_obstacle(config: Any) -> str | None:
     if not scope.every_job:
         return "the accelerator is not ds_xpu's"
     zero = config.zero_config
-    offloads = {"offload_optimizer": zero.offload_optimizer}
-    if zero.stage == 3:  # the other stages ignore this key
-        offloads["offload_param"] = zero.offload_param
-    for key, offload in offloads.items():
-        if zero.stage and offloads_to(offload):
-            return f"{key} is on"
+    if offloads(zero) and (obstacle := _offload_obstacle(config)):
+        return obstacle
     if config.torch_autocast_enabled and config.torch_autocast_dtype == torch.float16:
         return "torch's GradScaler runs the step under fp16 autocast"
     if not (zero.stage or config.bfloat16_config.enabled or config.float16_config.enabled):
@@ -92,6 +95,26 @@ def _config_obstacle(config: Any) -> str | None:
     if config.optimizer_legacy_fusion and not zero.stage:
         return "legacy_fusion is on"
     return None
+
+
+def _offload_obstacle(config: Any) -> str | None:
+    zero, bf16 = config.zero_config, config.bfloat16_config
+    section = zero.offload_optimizer
+    has_narrow_moments = bf16.bf16_optimizer_states or config.optimizer_name == ADAMW_8BIT
+    mixes_types = bf16.bf16_master_weights_and_grads and not has_narrow_moments
+    obstacles = {
+        "it offloads to NVMe": "nvme" in offloads(zero).values(),
+        "it offloads only a share of the optimizer": section and section.ratio < 1,
+        "ZenFlow, Reflow or SuperOffload has a step of its own": zero.zenflow
+        or getattr(zero, "reflow", None)
+        or getattr(section, "super_offload", False),
+        "it offloads fp16 masters": config.float16_config.fp16_master_weights_and_grads,
+        "it offloads bf16 masters without bf16_optimizer_states": mixes_types,
+        "it offloads Lion": config.optimizer_name == "lion"
+        and "offload_optimizer" in offloads(zero),
+    }
+    reason = next((reason for reason, holds in obstacles.items() if holds), None)
+    return reason or routes.config_obstacle(config, fused=True)
 
 
 def _option_obstacle(groups: list[dict[str, Any]]) -> str | None:
@@ -131,8 +154,8 @@ def _check_rounding(engine: Any, why_stock: str) -> None:
 def _8_bit_obstacle(engine: Any) -> str | None:
     """What AdamW8bit cannot do that the job asks for, and the cure."""
     zero = engine._config.zero_config
-    if zero.stage and offloads_to(zero.offload_optimizer):
-        return "be offloaded to the CPU or swapped to NVMe. Remove offload_optimizer"
+    if "offload_optimizer" in offloads(zero) and (reason := why_not_streamed(engine)):
+        return f"be offloaded by DeepSpeed's own step, which runs since {reason}. Change that"
     if zero.stage and zero.elastic_checkpoint:
         return "be saved in elastic checkpoints. Remove elastic_checkpoint and use universal ones"
     cause = "since its blocks would round each copy of a shared weight differently"
@@ -142,8 +165,3 @@ def _8_bit_obstacle(engine: Any) -> str | None:
     if flat and is_tensor_parallel(engine):
         return f"serve tensor parallelism on flat partitions, {cause}. Use ZeRO alone"
     return None
-
-
-def offloads_to(offload: Any) -> str | None:
-    """ "cpu", "nvme" or None, for an offload_param or offload_optimizer section."""
-    return next((place for place in ("cpu", "nvme") if offload and offload.device == place), None)

@@ -18,12 +18,16 @@ from deepspeed.runtime.superoffload import superoffload_stage3  # noqa: F401
 from deepspeed.runtime.zero import stage3 as stock_stage3
 
 from ds_xpu.optim import AdamW8bit
-from ds_xpu.zero import ADAMW_8BIT, choice, groups, scope
+from ds_xpu.zero import ADAMW_8BIT, choice, groups, offloads, routes, scope
 from ds_xpu.zero.bf16 import Bf16
+from ds_xpu.zero.offload.stage3 import Stage3Offloaded
+from ds_xpu.zero.offload.stage12 import Stage12Offloaded
 from ds_xpu.zero.stage0 import Stage0Flat, Stage0PerTensor
 from ds_xpu.zero.stage3 import Stage3
+from ds_xpu.zero.stage3_blocks import Stage3Blocks
 from ds_xpu.zero.stage12 import Stage12
-from ds_xpu.zero.step.rules import OUR_OPTIMIZERS
+from ds_xpu.zero.stage12_scattered import Stage12Scattered
+from ds_xpu.zero.step.rules import OUR_OPTIMIZERS, RULES
 
 # Where the engine looks each class up, its name there, and ours.
 WRAPPERS = (
@@ -53,8 +57,11 @@ def our_wrappers(engine: Any) -> Iterator[None]:
         groups.drop_untrained(engine.basic_optimizer)
         if engine.zero_optimization() or ours is Bf16:
             groups.check_order(engine)
-        return ours(engine, choice.decide(engine, ours), *args, **kwargs)
+        fused = choice.decide(engine, ours)
+        return _variant(engine, ours, fused)(engine, fused, *args, **kwargs)
 
+    if scope.every_job:
+        routes.check_collectives(engine)
     with ExitStack() as swaps:
         # Reflow makes its own subclass on first use, from the name that would be swapped.
         if getattr(engine._config.zero_config, "reflow", None) is None:
@@ -66,8 +73,22 @@ def our_wrappers(engine: Any) -> Iterator[None]:
         choice.decide(engine, None)
 
 
+def _variant(engine: Any, ours: Any, fused: bool) -> Any:
+    if ours not in (Stage12, Stage3) or not routes.ours_serve(engine, fused):
+        return ours
+    if offloads(engine._config.zero_config):
+        return Stage3Offloaded if ours is Stage3 else Stage12Offloaded
+    if ours is Stage3:
+        return Stage3Blocks
+    return Stage12Scattered if engine.seq_dp_world_size > 1 else Stage12
+
+
 def optimizer_for(engine: Any, client_optimizer: Any) -> Any:
     """The script's optimizer, or a maker of the AdamW8bit that its config names."""
+    is_fusable = client_optimizer is None or type(client_optimizer) in RULES
+    if is_fusable and offloads(engine._config.zero_config) and not choice.why_not_streamed(engine):
+        # DeepSpeed refuses any optimizer but its CPU Adam as too slow, which ours are not.
+        engine._config.zero_force_ds_cpu_optimizer = False
     if client_optimizer is not None or engine.optimizer_name() != ADAMW_8BIT:
         if isinstance(client_optimizer, AdamW8bit):
             choice.check_8_bits(engine)

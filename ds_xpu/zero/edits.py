@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -78,13 +79,19 @@ def wrap_accessors(param: Any, wrapper: Any) -> None:
     wrapper = weakref.proxy(wrapper)
 
     def get(optim_state_key: str | None = None) -> Tensor:
-        wrapper.settle()
+        wrapper.settle(["moments" if optim_state_key else "masters"])
         return stock_get(optim_state_key)
 
     def put(value: Tensor, optim_state_key: str | None = None) -> None:
-        wrapper.settle()
+        wrapper.settle(["moments" if optim_state_key else "masters"])
         stock_set(value, optim_state_key)
         if optim_state_key is None:  # DeepSpeed would leave the model with the old weights
             param.data.copy_(value.reshape(param.shape))
 
+    def settling(stock: Callable[..., Any], *value: Tensor) -> Any:
+        wrapper.settle(["gradients"])
+        return stock(*value)
+
     param.get_full_hp_param, param.set_full_hp_param = get, put
+    for name in ("get_full_hp_grad", "set_full_hp_grad"):
+        setattr(param, name, partial(settling, getattr(param, name)))

@@ -7,15 +7,15 @@ import torch
 from deepspeed.runtime.config import DtypeEnum
 
 from ds_xpu.ops.optimizers.block_moments import BLOCK_SIZE
-from ds_xpu.zero import ADAMW_8BIT, stock_step_asked_for
-from ds_xpu.zero.choice import offloads_to, why_stock
+from ds_xpu.zero import ADAMW_8BIT, offloads_to, stock_step_asked_for
+from ds_xpu.zero.choice import why_stock
 from ds_xpu.zero.reduction.strategies import Reduction, choose_reduction
 from ds_xpu.zero.step.rules import FUSED_NAMES
 
 _ONE_MOMENT = ("lion", "adagrad", "sgd")  # the others, like Adam, are taken to have two
 # With none in the config, Trainer passes torch's fused AdamW.
 _ONE_PASS_OPTIMIZERS = (*FUSED_NAMES, "")
-_BYTES_OF_8_BIT_MOMENTS = 2 + 4 / BLOCK_SIZE  # with a scale for each block
+BYTES_OF_8_BIT_MOMENTS = 2 + 4 / BLOCK_SIZE  # with a scale for each block
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def layout_of(parsed: Any, ranks: int) -> Layout:
     return Layout(
         passes,
         master=master,
-        moments=_BYTES_OF_8_BIT_MOMENTS if name == ADAMW_8BIT else moments,
+        moments=BYTES_OF_8_BIT_MOMENTS if name == ADAMW_8BIT else moments,
         scratch=master if torch_adam or name not in _ONE_PASS_OPTIMIZERS else 0,
         master_per_tensor=passes.weight < 4 and not is_flat,
         sub_group=int(zero.sub_group_size),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container, Iterable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -23,7 +24,7 @@ from ds_xpu.zero import stock_step_asked_for, upstream
 from ds_xpu.zero.agreement import OTHER_PATHS, Trail
 from ds_xpu.zero.edits import adopt, return_moved, wrap_accessors
 from ds_xpu.zero.eight_bit.fragments import show_values
-from ds_xpu.zero.reduction.strategies import reduction_for
+from ds_xpu.zero.reduction.strategies import OneRank, reduction_for
 from ds_xpu.zero.step.norm import (
     GradientNorm,
     as_tensor,
@@ -46,12 +47,36 @@ class Stage12(Wrapper, upstream.StockStage12):
         super().__init__(engine, fused, *args, **kwargs)
         self.reduction = reduction_for(engine, fused)(self)
         self._share_masters()
+        self._added: set[int] = set()  # the parameters that this backward pass has handed over
+        self._outer_task = -1
+        self._watch_for_repeats()
 
-    # The backward pass.
+    # The backward pass. Under reentrant checkpoints, a module that is used twice has two gradients.
+
+    def _watch_for_repeats(self) -> None:
+        for param in chain(*self.bit16_groups) if self.partition_gradients else ():
+            hook = partial(self._before_gradient, self.get_param_id(param))
+            self._grad_acc_hooks.append(param.register_hook(hook))
+
+    def _before_gradient(self, key: int, _grad: Tensor) -> None:
+        """DeepSpeed reduces a parameter once in a pass, so a repeat begins another pass for it."""
+        if key in self._added and not isinstance(self.reduction, OneRank):
+            is_boundary = self.is_gradient_accumulation_boundary()
+            self.set_gradient_accumulation_boundary(False)
+            self.independent_gradient_partition_epilogue()
+            self.set_gradient_accumulation_boundary(is_boundary)
+
+    def backward_prologue(self) -> None:
+        self._outer_task = torch._C._current_graph_task_id()
+        super().backward_prologue()
 
     def reduce_independent_p_g_buckets_and_remove_grads(self, param: Tensor, i: int) -> None:
+        is_nested = torch._C._current_graph_task_id() not in (self._outer_task, -1)
+        if is_nested and not self.partition_gradients:
+            return  # ZeRO-1 holds whole gradients anyway, so `reduce_gradients` can take it
         if self.get_gradient_for_reduction(param) is not None:
             self._reduced.add(self.get_param_id(param))
+            self._added.add(self.get_param_id(param))
         self.reduction.add(param, i)
 
     def copy_grads_in_partition(self, param: Tensor, group_idx: int | None = None) -> None:
@@ -62,6 +87,7 @@ class Stage12(Wrapper, upstream.StockStage12):
 
     def independent_gradient_partition_epilogue(self) -> None:
         self.reduction.finish()
+        self._added.clear()
 
     def reduce_gradients(self, pipeline_parallel: bool = False) -> None:
         """ZeRO-1's `overlap_comm` would skip what only the earlier micro batches used."""
@@ -77,6 +103,7 @@ class Stage12(Wrapper, upstream.StockStage12):
     def discard_gradients(self) -> None:
         super().discard_gradients()
         self._reduced = Trail()
+        self._added.clear()
         for bucket in self.ipg_buckets.values():
             bucket.clear()
         self.extra_large_param_to_reduce.clear()
@@ -107,10 +134,9 @@ class Stage12(Wrapper, upstream.StockStage12):
         self._update_scale(self.overflow)
 
         with timed(self.timers, OPTIMIZER_STEP_TIMER):
-            scale = grad_scale(norm, self.loss_scale, self.clip_grad)
+            if not self.overflow:
+                self._update_groups(grad_scale(norm, self.loss_scale, self.clip_grad))
             for index in range(len(self.bit16_groups)):
-                if not self.overflow:
-                    self._update_group(index, scale)
                 self._release_gradients(index)
         with timed(self.timers, OPTIMIZER_ALLGATHER_TIMER):
             if not self.overflow:
@@ -149,17 +175,19 @@ class Stage12(Wrapper, upstream.StockStage12):
         )
         return found if self.compute_grad_norm else found._replace(norm=0.0)
 
-    def _update_group(self, index: int, scale: float) -> None:
+    def _update_groups(self, scale: float) -> None:
         groups = self.optimizer.param_groups
-        master = self.single_partition_of_fp32_groups[index]
-        shard = Shard(
-            groups[index], master, self.averaged_gradients[index], self._own_weights(index)
-        )
-        self.optimizer.param_groups = [groups[index]]  # hooks are shown one group at a time
         try:
-            update(self.optimizer, [shard], scale)
+            for index, group in enumerate(groups):
+                self.optimizer.param_groups = [group]  # hooks are shown one group at a time
+                self._update(index, scale)
         finally:
             self.optimizer.param_groups = groups
+
+    def _update(self, index: int, scale: float) -> None:
+        master, grads = self.single_partition_of_fp32_groups[index], self.averaged_gradients[index]
+        shard = Shard(self.optimizer.param_groups[0], master, grads, self._own_weights(index))
+        update(self.optimizer, [shard], scale)
 
     def _release_gradients(self, index: int) -> None:
         self.free_grad_in_param_list(self.bit16_groups[index])
@@ -183,10 +211,15 @@ class Stage12(Wrapper, upstream.StockStage12):
     def adopt_edits(self) -> None:
         if OffloadStateTypeEnum.lp_params in self.offloaded_states:
             return
-        for index, params in enumerate(self.round_robin_bit16_groups):
-            starts = self.round_robin_bit16_offsets[index]
-            return_moved(params, starts, self.bit16_groups_flat[index])
-            adopt(self.single_partition_of_fp32_groups[index], self._own_weights(index))
+        for index, master in enumerate(self.single_partition_of_fp32_groups):
+            self._whole_weights(index)
+            adopt(master, self._own_weights(index))
+
+    def _whole_weights(self, index: int) -> Tensor:
+        """A group's flat weights, with any parameter that the script has pointed elsewhere."""
+        flat, starts = self.bit16_groups_flat[index], self.round_robin_bit16_offsets[index]
+        return_moved(self.round_robin_bit16_groups[index], starts, flat)
+        return flat
 
     def show_masters(self) -> None:
         self.update_lp_params()

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -22,25 +23,38 @@ from ds_xpu.zero.edits import adopt
 from ds_xpu.zero.eight_bit.fragments import decoded, names_moment
 from ds_xpu.zero.gathering.by_module import ByModule
 from ds_xpu.zero.step import norm
+from ds_xpu.zero.step.readings import Scope
 from ds_xpu.zero.step.update import Shard, update
 from ds_xpu.zero.wrapper import Wrapper, timed
 
 
 class Stage3(Wrapper, upstream.StockStage3):
-    # What hooks the model's modules and gathers their weights. Another strategy derives from it.
-    gathering: type = ByModule
-
     def __init__(self, engine: Any, fused: bool, *args: Any, **kwargs: Any) -> None:
         self._reads_norm_in_place = not stock_step_asked_for()
         self._norm_dtype = get_norm_dtype()
+        # ZeRO-3 alone keeps the square in fp64, where the device has that.
+        self._norm_limit = math.inf if self._norm_dtype == torch.float64 else norm.FP32_NORM_LIMIT
         self._lent_moments: dict[str, Tensor] | None = None
         self._reduced = Trail()
         super().__init__(engine, fused, *args, **kwargs)
 
     def initialize_ds_offload(self, *args: Any, **kwargs: Any) -> Any:
-        return self.gathering(*args, **kwargs)
+        return ByModule(*args, **kwargs)
 
     # The backward pass.
+
+    def create_reduce_and_remove_grad_hooks(self) -> None:
+        super().create_reduce_and_remove_grad_hooks()
+        for param in chain(*self.fp16_groups):
+            self._grad_acc_hooks.append(param.register_hook(partial(self._before_gradient, param)))
+
+    def _before_gradient(self, param: Any, _grad: Tensor) -> None:
+        """Under reentrant checkpoints, a module that is used twice has two gradients."""
+        dtype = self.get_param_comm_dtype(param)
+        if param.grad is not None and any(each is param for each in self.ipg_buckets[dtype].params):
+            self._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads(dtype)
+            if stream := self.reduce_and_partition_stream:
+                get_accelerator().current_stream().wait_stream(stream)
 
     def _gradient_averaging_world_size(self, params: list[Any], *args: Any) -> int:
         """DeepSpeed calls this once for each bucket, with the parameters in their final order."""
@@ -84,7 +98,7 @@ class Stage3(Wrapper, upstream.StockStage3):
 
     def _scaled_norm(self) -> float:
         """inf if the step is to be skipped."""
-        counted: dict[norm.Scope, list[Tensor]] = defaultdict(list)
+        counted: dict[Scope, list[Tensor]] = defaultdict(list)
         copies: list[Tensor] = []
         for index, params in enumerate(self.fp16_groups):
             partition_group = self._get_param_partition_group(params[0])
@@ -101,8 +115,7 @@ class Stage3(Wrapper, upstream.StockStage3):
             counted,
             copies,
             everywhere if self.dtype == torch.float16 else None,
-            # ZeRO-3 alone keeps the square in fp64, where the device has that.
-            math.inf if self._norm_dtype == torch.float64 else norm.FP32_NORM_LIMIT,
+            self._norm_limit,
         )
         return math.inf if found.overflow else found.norm
 
@@ -110,14 +123,16 @@ class Stage3(Wrapper, upstream.StockStage3):
         group = self.optimizer.param_groups[self.sub_group_to_group_id[index]]
         master = self.fp32_partitioned_groups_flat[index]
         weight = self.fp16_partitioned_groups_flat[index]
-        shard = Shard(group, master, self.averaged_gradients[index], weight)
         group["params"] = [master]  # hooks are shown one sub-group at a time
         try:
-            update(self.optimizer, [shard], scale)
+            self._update(index, Shard(group, master, self.averaged_gradients[index], weight), scale)
         finally:
             group["params"] = []
         self.averaged_gradients[index] = None
         self._unflatten_partitioned_parameters(index)
+
+    def _update(self, index: int, shard: Shard, scale: float) -> None:
+        update(self.optimizer, [shard], scale)
 
     # Weights that the script sets, which it can only do through `GatheredParameters`.
 

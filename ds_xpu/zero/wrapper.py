@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from torch import Tensor
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 else:
     _Base = object
+
+Part = Literal["masters", "moments", "gradients"]
+PARTS: tuple[Part, ...] = get_args(Part)
 
 
 class Wrapper(_Base):
@@ -115,9 +118,10 @@ class Wrapper(_Base):
 
     # Checkpoints and `safe_get_*`.
 
-    def settle(self) -> None:
-        """Makes the masters and moments what DeepSpeed's own code takes them for."""
-        if self._is_stepping:  # a hook asks, and the weights are behind the masters for now
+    def settle(self, parts: Iterable[Part] = PARTS) -> None:
+        """Makes these what DeepSpeed's own code takes them for. Every rank must call it."""
+        # When a hook asks, the weights are behind the masters for now.
+        if self._is_stepping or "masters" not in parts:
             return
         readings = Readings()
         self.edits.if_any(*self.watched_weights(), readings, self.adopt_edits)
@@ -125,7 +129,7 @@ class Wrapper(_Base):
         self.edits.remember(*self.watched_weights())
 
     def state_dict(self) -> Any:
-        self.settle()
+        self.settle(["masters", "moments"])
         return super().state_dict()
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:

@@ -32,7 +32,7 @@ def test_an_op_that_we_lack_says_what_to_use(name):
 
 def test_how_an_op_runs_does_not_depend_on_its_note():
     reworded = {op.name: op._replace(note="SYCL kernel").compiled for op in OPS.values()}
-    assert reworded["fused_adam"] and reworded["cpu_adam"]
+    assert reworded["fused_adam"] and reworded["cpu_lion"]
     assert not (reworded["random_ltd"] or reworded["gds"])
 
 
@@ -46,7 +46,7 @@ def test_nvme_without_libaio_names_the_package(monkeypatch):
 
 def test_a_host_op_without_a_compiler_says_so(monkeypatch):
     monkeypatch.setenv("CXX", "no-g++")
-    with pytest.raises(RuntimeError, match=r"cpu_adam op cannot be built: no-g\+\+ is not on PATH"):
+    with pytest.raises(RuntimeError, match=r"cpu_lion op cannot be built: no-g\+\+ is not on PATH"):
         builder_class("CPUAdamBuilder")().load()
 
 
@@ -59,8 +59,8 @@ def test_flash_attention_loads_as_deepspeeds_callers_load_it():
 
 def test_a_killed_builders_lock_is_taken_over(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
-    (tmp_path / "cpu_adam").mkdir()
-    (tmp_path / "cpu_adam/lock").touch()
-    stock = "deepspeed.ops.op_builder.cpu.CPUAdamBuilder.load"
-    monkeypatch.setattr(stock, lambda *_, **__: (tmp_path / "cpu_adam/lock").exists())
-    assert builder_class("CPUAdamBuilder")().load() is False
+    (tmp_path / "cpu_lion").mkdir()
+    (tmp_path / "cpu_lion/lock").touch()
+    stock = "deepspeed.ops.op_builder.cpu.CPULionBuilder.load"
+    monkeypatch.setattr(stock, lambda *_, **__: (tmp_path / "cpu_lion/lock").exists())
+    assert builder_class("CPULionBuilder")().load() is False

@@ -13,7 +13,7 @@ MODELS = st.fixed_dictionaries(
         "layers": st.integers(1, 3),
         **dict.fromkeys(("tied", "frozen", "unused", "sometimes", "twice"), st.booleans()),
         "adapter": st.booleans(),  # in fp32, where the job lets types mix
-        "checkpoints": _one_of(None, "non-reentrant"),
+        "checkpoints": _one_of(None, "non-reentrant", "reentrant"),
         "groups": _one_of("one", "two", "an empty one first", "a frozen one first"),
     }
 )
@@ -25,6 +25,7 @@ CONFIGS = st.fixed_dictionaries(
         "clipping": _one_of(0.0, 0.5),
         "bucket": _one_of(100_000, 900, 40),
         "persistence": _one_of(0, 50, 100_000),
+        "reuse distance": _one_of(0, 3000, 10**9),
         "overlap": st.booleans(),
         "optimizer": _one_of("AdamW", "Adam", "torch's", "ours", "AdamW8bit", "SGD"),
         "offload": _one_of(None, None, "optimizer", "parameters"),
@@ -39,8 +40,6 @@ def is_refused(config):
         return bool(config["offload"]) or precision in ("bf16 masters", "bf16 with fp32 sums")
     if config["offload"] == "parameters" and stage < 3:
         return True
-    if config["offload"]:
-        return precision == "bf16 masters" or optimizer in ("AdamW", "Adam", "AdamW8bit")
     return precision == "bf16 masters" and optimizer == "SGD"
 
 

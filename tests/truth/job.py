@@ -28,6 +28,7 @@ def settings(config):
         "reduce_bucket_size": config["bucket"],
         "allgather_bucket_size": config["bucket"],
         "stage3_param_persistence_threshold": config["persistence"],
+        "stage3_max_reuse_distance": config["reuse distance"],
         "overlap_comm": config["overlap"],
         **config.get("zero", {}),
     }

@@ -13,6 +13,8 @@ _MASTERS = (
 
 
 def masters(engine):
+    if hasattr(engine.optimizer, "settle"):
+        engine.optimizer.settle(["masters", "moments"])
     for name in _MASTERS:
         if hasattr(engine.optimizer, name):
             return getattr(engine.optimizer, name)

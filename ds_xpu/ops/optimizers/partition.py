@@ -1,6 +1,5 @@
 """A ZeRO partition, checked and planned: partition.hpp, seen from the host."""
 
-from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -13,6 +12,7 @@ from torch import Tensor
 from ds_xpu.ops.core import noise, table
 from ds_xpu.ops.core.cases import NATIVE_TOLERANCE, Case, Problem, Spread, in_two, varied
 from ds_xpu.ops.core.checks import FLOAT_NAMES, check_plain, check_tensor
+from ds_xpu.ops.core.pieces import pieces_table, size_of
 from ds_xpu.ops.optimizers.elementwise import (
     chunks,
 )
@@ -31,7 +31,6 @@ _COPY_TYPES = {
     torch.float16: _CPP.FP16_COPY,
     torch.bfloat16: _CPP.BF16_COPY,
 }
-_NEVER_ENDS = 2**63 - 1
 # By the master's element size. An fp32 pass has time to search for every chunk's gradient while it
 # waits on memory. A bf16 one has less, so its chunks are longer.
 _PACKS_PER_ITEM = {4: 1, 2: 4}
@@ -63,18 +62,12 @@ class CheckedPartition:
         first = next((piece for piece in self.grads if not isinstance(piece, int)), self.master)
         check_tensor("grads", first, _GRAD_TYPES[self.master.dtype])
         self.grad_dtype = first.dtype
-        sizes, self._addresses = [], []
         for index, piece in enumerate(self.grads):
-            if isinstance(piece, int):
-                if piece < 0:
-                    raise ValueError(f"grads[{index}] stands for {piece} zeros")
-                sizes.append(piece)
-                self._addresses.append(0)
-            else:
+            if not isinstance(piece, int):
                 check_plain(f"grads[{index}]", piece, [self.grad_dtype], self.device)
-                sizes.append(piece.numel())
-                self._addresses.append(piece.data_ptr())
-        self.starts = list(accumulate(sizes, initial=0))
+            elif piece < 0:
+                raise ValueError(f"grads[{index}] stands for {piece} zeros")
+        self.starts = list(accumulate(map(size_of, self.grads), initial=0))
         if self.starts[-1] > size:
             raise ValueError(f"grads has {self.starts[-1]} elements, but the master {size}")
 
@@ -89,10 +82,9 @@ class CheckedPartition:
         size = self.master.numel()
         if not size:
             return
-        cells = array("Q", [*self.starts, _NEVER_ENDS, *self._addresses, 0])
         flat = Flat(
             size=size,
-            pieces=table.upload(self.device, cells.tobytes()),
+            pieces=pieces_table(self.device, self.grads),
             copy=self.weight,
             copy_size=0 if self.weight is None else self.weight.numel(),
             copy_type=_CPP.FP32_COPY if self.weight is None else _COPY_TYPES[self.weight.dtype],

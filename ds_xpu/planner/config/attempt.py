@@ -22,7 +22,7 @@ from ds_xpu.planner.config.parser import Parsed
 from ds_xpu.planner.config.source import Config, edited
 from ds_xpu.runtime.errors import KernelUnavailable
 from ds_xpu.runtime.queues import OPENERS
-from ds_xpu.zero.choice import offloads_to
+from ds_xpu.zero import offloads_to
 
 INITIALIZE = "deepspeed.initialize()"
 _WIDTH = 32

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ds_xpu.commands.findings import Check, count
 from ds_xpu.planner.config.job import Job
 from ds_xpu.planner.config.parser import Parsed
-from ds_xpu.zero.choice import offloads_to
+from ds_xpu.zero import offloads_to
 
 _STAGE_3_SWITCHES = (
     "zero_quantized_weights",

@@ -6,12 +6,10 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-import psutil
-
 from ds_xpu.commands.arguments import whole_number
 from ds_xpu.commands.children import Probe, run_probe
 from ds_xpu.commands.findings import GIB, UsageError
-from ds_xpu.hardware import cards
+from ds_xpu.hardware import cards, ram
 from ds_xpu.planner import probes
 
 _MOST_DEVICES_ON_A_NODE = 16  # eight Max 1550 cards
@@ -91,7 +89,7 @@ def job_of(arguments: Namespace) -> Job:
 
 def on_this_machine(job: Job, timeout: float) -> tuple[Job, int]:
     """The job with this machine's memory where it gave none, and how many GPUs that found."""
-    job = replace(job, host_ram=job.host_ram or psutil.virtual_memory().total)
+    job = replace(job, host_ram=job.host_ram or ram.total())
     found = (
         []
         if job.device

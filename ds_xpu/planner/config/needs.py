@@ -9,7 +9,7 @@ from ds_xpu.op_builder.catalog import builder_class
 from ds_xpu.op_builder.support import OPS
 from ds_xpu.planner.config.parser import Parsed
 from ds_xpu.planner.config.source import Config, value_at
-from ds_xpu.zero.choice import offloads_to
+from ds_xpu.zero import offloads_to
 
 # By optimizer, its builder on the device and its builder when offloaded.
 _OPTIMIZER_BUILDERS = {

@@ -1,7 +1,7 @@
-"""A ZeRO checkpoint holds 8-bit moments twice: as codes, and as the values that Adam would save.
+"""A ZeRO checkpoint holds 8-bit moments as codes, and shows them as the values that Adam saves.
 
-The codes make resuming exact. The values serve DeepSpeed's converter to universal checkpoints,
-which runs in a process of its own, and a job that goes on with another AdamW.
+The codes make resuming exact. The values take no room. They serve DeepSpeed's converter to
+universal checkpoints, which runs in a process of its own, and a job that takes another AdamW.
 """
 
 from collections.abc import Callable
@@ -9,14 +9,12 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ds_xpu.optim.moments import TORCH_NAMES
-from ds_xpu.zero.eight_bit.fragments import decoded
+from ds_xpu.optim.decoded import Decoded
+from ds_xpu.optim.moments import TORCH_NAMES, EightBitMoments
 
 CODES = "ds_xpu_8bit_state"
-_DECODED_AT_ONCE = 1 << 22
 
 Saved = dict[str, Any]
 
@@ -37,7 +35,7 @@ def _with_values(optimizer: Any, saved: Saved) -> Saved:
     masters = chain(*(group["params"] for group in optimizer.param_groups))
     keys = chain(*(group["params"] for group in saved["param_groups"]))
     values = {
-        key: {"step": int(saved["state"][key]["step"]), **_on_the_host(optimizer, master)}
+        key: {"step": int(saved["state"][key]["step"]), **_values(saved["state"][key], master)}
         for key, master in zip(keys, masters, strict=True)
         if saved["state"].get(key)
     }
@@ -46,14 +44,12 @@ def _with_values(optimizer: Any, saved: Saved) -> Saved:
     return saved | {"state": values, "param_groups": groups, CODES: saved["state"]}
 
 
-def _on_the_host(optimizer: Any, master: Tensor) -> dict[str, Tensor]:
-    moments = {name: torch.empty_like(master, device="cpu") for name in TORCH_NAMES}
-    for start in range(0, master.numel(), _DECODED_AT_ONCE):
-        count = min(_DECODED_AT_ONCE, master.numel() - start)
-        with decoded(optimizer, master, start, count) as span:
-            for name, values in span.items():
-                moments[name][start : start + count] = values.to(master.dtype)
-    return moments
+def _values(state: Saved, master: Tensor) -> dict[str, Tensor]:
+    codes, scales = (state[name] for name in EightBitMoments.names)
+    return {
+        name: Decoded(codes, scales, which, master.shape, master.dtype)
+        for which, name in enumerate(TORCH_NAMES)
+    }
 
 
 def _load_codes(load: Callable[[Saved], None], saved: Saved) -> None:

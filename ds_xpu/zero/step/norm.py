@@ -3,24 +3,19 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.comm.pg_utils import is_parallel
 from deepspeed.runtime.utils import is_model_parallel_parameter
 from deepspeed.utils import log_dist
 from torch import Tensor
 
 from ds_xpu.ops.optimizers.square_sums import norm_of, square_sums
-from ds_xpu.zero.step.readings import Readings
+from ds_xpu.zero.step.readings import Readings, Scope
 
 # DeepSpeed mostly keeps the norm's square in fp32, and skips a step at which that overflows.
 FP32_NORM_LIMIT = math.sqrt(torch.finfo(torch.float32).max)
-
-# The process groups over which a sum is taken, one after the other. None stands for no group.
-Scope = tuple[Any, ...]
 
 
 class GradientNorm(NamedTuple):
@@ -37,29 +32,31 @@ def read_gradients(
 ) -> GradientNorm:
     """`copies` are gradients that another rank counts in the norm. They can still overflow."""
     device = current_device()
-    sums = [square_sums(tensors, device) for tensors in counted.values()]
-    scopes = list(counted)
-    if overflow_scope is not None:
-        uncounted = [square_sums(copies, device)] if copies else []
-        sums.append(torch.stack(sums + uncounted).sum(0))
-        scopes.append(overflow_scope)
+    sums = {scope: square_sums(tensors, device) for scope, tensors in counted.items()}
+    return read_sums(
+        readings, sums, square_sums(copies, device) if copies else 0, overflow_scope, limit
+    )
 
+
+def read_sums(
+    readings: Readings,
+    sums: Mapping[Scope, Tensor],
+    uncounted: Tensor | int = 0,
+    overflow_scope: Scope | None = None,
+    limit: float = FP32_NORM_LIMIT,
+) -> GradientNorm:
     rows: list[list[float]] = []
-    for row in _sum_over_ranks(sums, scopes):
-        readings.ask(row, rows.append)
+    everything: list[list[float]] = []
+    for scope, row in sums.items():
+        readings.ask(row, rows.append, scope)
+    if overflow_scope is not None:
+        readings.ask(
+            torch.stack(list(sums.values())).sum(0) + uncounted, everything.append, overflow_scope
+        )
     readings.read()
-    norm = math.hypot(*map(norm_of, rows[: len(counted)]))
-    overflow = overflow_scope is not None and not math.isfinite(norm_of(rows[-1]))
-    return GradientNorm(norm if norm <= limit else math.inf, overflow)
-
-
-def _sum_over_ranks(sums: list[Tensor], scopes: list[Scope]) -> Tensor:
-    table = torch.stack(sums)
-    parts = [(table, scopes[0])] if len(set(scopes)) == 1 else zip(table, scopes, strict=True)
-    for part, scope in parts:
-        for group in filter(is_parallel, scope):
-            dist.all_reduce(part, group=group)
-    return table
+    norm = math.hypot(*map(norm_of, rows))
+    overflow = not all(math.isfinite(norm_of(row)) for row in everything)
+    return GradientNorm(norm if norm < limit else math.inf, overflow)
 
 
 def is_copy(param: Tensor, tensor_parallel_rank: int) -> bool:

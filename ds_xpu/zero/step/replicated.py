@@ -8,7 +8,8 @@ from deepspeed.moe.utils import is_moe_param_group
 from deepspeed.utils import bwc, groups
 from torch import Tensor
 
-from ds_xpu.zero.step.norm import GradientNorm, Scope, is_copy, read_gradients
+from ds_xpu.zero.step.norm import GradientNorm, is_copy, read_gradients
+from ds_xpu.zero.step.readings import Scope
 
 
 def read_replicated(

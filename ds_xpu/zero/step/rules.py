@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from deepspeed.ops.adam import FusedAdam
+from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.lion import FusedLion
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from ds_xpu import optim
 from ds_xpu.ops.optimizers.adam import partition_adam_step
 from ds_xpu.ops.optimizers.lion import partition_lion_step
 from ds_xpu.ops.optimizers.partition import Partition
+from ds_xpu.optim.moments import TORCH_NAMES
 
 Group = dict[str, Any]
 
@@ -35,6 +36,12 @@ def prepare_own_step(optimizer: Any) -> None:
         for master in group["params"]:
             if group["fused"] and (state := optimizer.state.get(master)):
                 state["step"] = state["step"].to(master.device)
+
+
+def zero_moments(optimizer: Any, master: Tensor) -> dict[str, Any]:
+    if isinstance(optimizer, OUR_OPTIMIZERS):
+        return optimizer._moments.fitted(master, {})
+    return _zeros(master, *TORCH_NAMES[: 1 if isinstance(optimizer, FusedLion) else 2])
 
 
 def _adam(optimizer: Any, group: Group, partition: Partition) -> None:
@@ -94,12 +101,14 @@ def _options(group: Group, state: dict[str, Any]) -> dict[str, Any]:
         "betas": tuple(map(float, group["betas"])),
         "weight_decay": group["weight_decay"],
         "step": int(state["step"]),
+        "rounding_seed": group.get("seed", 0),
     }
 
 
 # By exact type, since a subclass may have a step of its own.
 RULES: dict[type, Callable[[Any, Group, Partition], None]] = {
     FusedAdam: _adam,
+    DeepSpeedCPUAdam: _adam,  # which DeepSpeed and Accelerate choose for offload
     FusedLion: _lion,
     **dict.fromkeys(_TORCH_OPTIMIZERS, _torch_adam),
     **{ours: ours.step_partition for ours in OUR_OPTIMIZERS},
@@ -108,3 +117,4 @@ RULES: dict[type, Callable[[Any, Group, Partition], None]] = {
 
 # Those that a config can name. There, "AdamW" is DeepSpeed's Adam with decoupled weight decay.
 FUSED_NAMES = {kind.__name__.removeprefix("Fused").lower() for kind in RULES}
+FUSED_NAMES.remove(DeepSpeedCPUAdam.__name__.lower())

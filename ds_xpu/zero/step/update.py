@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
 
 from ds_xpu.launch.rank import tell
+from ds_xpu.ops.core.pieces import joined, size_of
 from ds_xpu.ops.optimizers.partition import Partition
 from ds_xpu.zero.step.rules import OUR_OPTIMIZERS, RULES, Group, prepare_own_step
 
@@ -26,7 +27,7 @@ class Shard(NamedTuple):
 def update(optimizer: Any, shards: Sequence[Shard], grad_scale: float) -> None:
     """Stands for one call of `optimizer.step()`, with the scaling before and the copying after."""
     optimizer._opt_called = True  # torch's schedulers warn without it
-    if _has_hooks(optimizer) or _has_new_step(optimizer):
+    if is_watched(optimizer):
         _update_through_hooks(optimizer, shards, grad_scale)
         return
     for group, master, grads, weight in shards:
@@ -55,7 +56,8 @@ def _update_through_hooks(optimizer: Any, shards: Sequence[Shard], grad_scale: f
         once=True,
     )
     for shard in shards:
-        shard.master.grad = _whole_gradient(shard).mul_(grad_scale)
+        pieces = [*shard.grads, shard.master.numel() - sum(map(size_of, shard.grads))]
+        shard.master.grad = joined(pieces, shard.master).view_as(shard.master).mul_(grad_scale)
 
     def step(optimizer: Any) -> None:
         for group, master, _, _ in shards:
@@ -71,6 +73,11 @@ def _update_through_hooks(optimizer: Any, shards: Sequence[Shard], grad_scale: f
     for shard in shards:
         shard.master.grad = None
         shard.weight.data.copy_(shard.master)
+
+
+def is_watched(optimizer: Any) -> bool:
+    """Whether the script's own code runs within the optimizer's step."""
+    return _has_hooks(optimizer) or _has_new_step(optimizer)
 
 
 def _has_hooks(optimizer: Any) -> bool:
@@ -101,14 +108,3 @@ def _dense(grads: Sequence[Tensor | int], master: Tensor) -> list[Tensor | int]:
     if len(dtypes) > 1 or (torch.float16 in dtypes and master.dtype == torch.bfloat16):
         grads = [grad if isinstance(grad, int) else grad.float() for grad in grads]
     return [grad if isinstance(grad, int) else grad.contiguous() for grad in grads]
-
-
-def _whole_gradient(shard: Shard) -> Tensor:
-    whole = torch.zeros_like(shard.master)
-    start = 0
-    for piece in shard.grads:
-        size = piece if isinstance(piece, int) else piece.numel()
-        if not isinstance(piece, int):
-            whole.view(-1)[start : start + size] = piece.flatten()
-        start += size
-    return whole

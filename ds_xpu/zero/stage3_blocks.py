@@ -1,0 +1,129 @@
+"""The wrapper for ZeRO-3 where our own gathering serves: see `gathering/passes.py`."""
+
+from collections.abc import Iterable
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_xpu.zero.gathering.block import into_buckets
+from ds_xpu.zero.gathering.by_block import ByBlock
+from ds_xpu.zero.reduction.sums import Sums
+from ds_xpu.zero.stage3 import Stage3
+from ds_xpu.zero.step.norm import read_sums
+from ds_xpu.zero.wire.buckets import Cut, bucket_size, pieces_of
+from ds_xpu.zero.wire.wire import Wire
+
+
+class Stage3Blocks(Stage3):
+    _streams = False  # whether state passes between the host and the device
+
+    def __init__(self, engine: Any, fused: bool, *args: Any, **kwargs: Any) -> None:
+        self.wire = Wire(engine, kwargs["overlap_comm"] or self._streams)
+        # DeepSpeed then allocates no bucket of its own, and leaves quantizing to us.
+        ours = {"contiguous_gradients": False, "zero_quantized_weights": False}
+        super().__init__(engine, fused, *args, **kwargs | ours)
+        self.sums = self._new_sums()
+
+    def _new_sums(self) -> Sums:
+        return Sums()
+
+    def initialize_ds_offload(self, *args: Any, **kwargs: Any) -> Any:
+        return ByBlock(self.wire, self.engine._config.zero_config, *args, **kwargs)
+
+    # The backward pass.
+
+    def backward_prologue(self) -> None:
+        super().backward_prologue()
+        self.parameter_offload.passes.defers_reductions = self._coalesce_grad_reduction
+
+    def create_reduce_and_remove_grad_hooks(self) -> None:
+        gathering, trained = self.parameter_offload, set(chain(*self.fp16_groups))
+        size = bucket_size(self.reduce_bucket_size, max(param.ds_numel for param in trained))
+        self._buckets: list[list[tuple[list[Cut], list[list[Cut]]]]] = []
+        for number, members in enumerate(gathering.reduced_with):
+            params = [param for param in members if param in trained]
+            buckets = into_buckets(params, self._types_of, max(size // self.wire.ranks, 1))
+            self._buckets.append([(cuts, self._rows_of(cuts)) for cuts in buckets])
+            gathering.passes.trained_in[number] = len(params)
+            note = partial(_note_gradient, gathering.passes, number)
+            self._grad_acc_hooks += (p.register_post_accumulate_grad_hook(note) for p in params)
+        gathering.store.reduce_block = self._reduce_block
+
+    def _types_of(self, param: Any) -> tuple[torch.dtype, ...]:
+        return param.dtype, self.get_param_comm_dtype(param), self._grad_accumulation_dtype(param)
+
+    def _rows_of(self, cuts: list[Cut]) -> list[list[Cut]]:
+        """Each rank's cuts of the whole gradients. A last partition may end in padding."""
+        rows: list[list[Cut]] = [[] for _ in range(self.wire.ranks)]
+        for rank, row in enumerate(rows):
+            for param, start, stop in cuts:
+                first = rank * param.partition_numel() + start
+                real = max(min(stop - start, param.ds_numel - first), 0)
+                parts = Cut(param, first, first + real), Cut(None, 0, stop - start - real)
+                row += (part for part in parts if part.start < part.stop)
+        return rows
+
+    def _sum_of(self, param: Any) -> Tensor:
+        return self._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[param.ds_id]
+
+    def _reduce_block(self, number: int) -> None:
+        grads = {}
+        for param in self.parameter_offload.reduced_with[number]:
+            if param.grad is not None and self.get_param_id(param) in self.grad_position:
+                grads[param], param.grad = param.grad.detach().reshape(-1), None
+
+        def work() -> None:
+            for index, (cuts, rows) in enumerate(self._buckets[number]):
+                name, (_, sent, kept) = hash((number, index)), self._types_of(cuts[0].param)
+                mean = self.wire.average(name, [pieces_of(row, grads) for row in rows], sent, kept)
+                self.sums.add(name, [self._sum_of(param)[a:b] for param, a, b in cuts], mean)
+
+        self.wire.lane.run(work, grads)
+
+    def reduce_ready_partitions_and_remove_grads(self, param: Any) -> None:
+        """`coalesce_grad_reduction` ends with this, and then with the epilogue."""
+
+    def independent_gradient_partition_epilogue(self) -> None:
+        self.parameter_offload.passes.end_backward(reducing=True)
+        self.wire.lane.join()
+        self._fill_missing_grad_partitions()
+
+    def _fill_missing_grad_partitions(self) -> None:
+        """A block that no rank has used since the last update has gradients of zero."""
+        for number, buckets in enumerate(self._buckets):
+            for index, (cuts, _) in enumerate(buckets):
+                if (name := hash((number, index))) not in self.sums.written:
+                    self.sums.zero(name, [self._sum_of(param)[a:b] for param, a, b in cuts])
+        for index, params in enumerate(self.fp16_groups):
+            self.averaged_gradients[index] = list(map(self._sum_of, params))
+
+    def discard_gradients(self) -> None:
+        super().discard_gradients()
+        self.wire.lane.join()
+        self.sums.clear()
+
+    # The step.
+
+    def step(self, closure: Any = None) -> None:
+        super().step(closure)
+        self.sums.clear()
+        self.wire.log_step()
+
+    def check_ranks(self) -> None:
+        self.wire.report_to(self.readings)
+
+    def _scaled_norm(self) -> float:
+        total = self.sums.square_sums(list(chain(*self.averaged_gradients.values())))
+        sums = {(self.dp_process_group,): total}
+        return read_sums(self.readings, sums, limit=self._norm_limit).norm
+
+    def _post_step(self, timer_names: Iterable[str]) -> None:
+        self.parameter_offload.gather_persistent()
+        super()._post_step(set(timer_names))
+
+
+def _note_gradient(passes: Any, number: int, _param: Tensor) -> None:
+    passes.note_gradient(number)

@@ -1,0 +1,1 @@
+"""What ZeRO sends between ranks: buckets, their codes, and the checks that they carry."""

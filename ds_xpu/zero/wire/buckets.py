@@ -1,0 +1,29 @@
+"""A bucket is one collective's worth of elements, in a row for each rank."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ds_xpu.ops.core.pieces import Piece
+
+# Links reach their full rate far below this, and a larger bucket only takes memory.
+LARGEST_BUCKET = 1 << 26
+
+
+def bucket_size(configured: int, largest_parameter: int) -> int:
+    """In elements. DeepSpeed too sends a large parameter whole, whatever the config says."""
+    return int(min(max(configured, largest_parameter), LARGEST_BUCKET))
+
+
+class Cut(NamedTuple):
+    """A run of a flattened parameter's elements, or of padding if there is no parameter."""
+
+    param: Any
+    start: int
+    stop: int
+
+
+def pieces_of(row: list[Cut], grads: Mapping[Any, Tensor]) -> list[Piece]:
+    """`grads` are flat. A parameter without one counts as zeros."""
+    return [grads[param][a:b] if param in grads else b - a for param, a, b in row]

@@ -1,0 +1,76 @@
+"""Check elements: a few small whole numbers at the end of each row, whose result is known.
+
+They differ with the call's number, its bucket and the row. So a collective that did nothing, ran
+twice or mixed up its rows gives other numbers, and so do ranks that sent different buckets.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from deepspeed import comm as dist
+from torch import Tensor
+
+from ds_xpu.launch import known_values
+from ds_xpu.zero.step.norm import current_device
+from ds_xpu.zero.step.readings import WRONG_COLLECTIVE, Readings, expecting, moves_data
+
+CHECK_SIZE = 16
+_PATTERNS = 4093
+_EXACT_IN_BF16 = 256
+_SIZES_AT_START = (1, 33, 1 << 12)
+
+
+class Checks:
+    def __init__(self, group: Any) -> None:
+        self._group, self._ranks = group, dist.get_world_size(group)
+        # So many ranks add their pattern, and the others zeros, that the sum stays exact.
+        self._adding = min(self._ranks, _EXACT_IN_BF16)
+        self._adds = dist.get_rank(group) < self._adding
+        random, most = torch.Generator("cpu").manual_seed(0), _EXACT_IN_BF16 // self._adding
+        count = _PATTERNS + self._ranks + CHECK_SIZE
+        self._numbers = torch.randint(most + 1, (count,), generator=random, device="cpu")
+        self._tables: dict[Any, Tensor] = {}
+        self._calls = 0
+        self._wrong: dict[str, Tensor] = {}
+
+    def next_call(self, bucket: int) -> int:
+        self._calls += 1
+        return (self._calls * 61 + bucket * 997) % _PATTERNS
+
+    def rows(self, call: int, dtype: torch.dtype, times: int = 1) -> Tensor:
+        """Every rank's row of check elements."""
+        if (dtype, times) not in self._tables:
+            numbers = (self._numbers * times).to(current_device(), dtype)
+            self._tables[dtype, times] = numbers.unfold(0, CHECK_SIZE, 1)
+        return self._tables[dtype, times][call : call + self._ranks]
+
+    def terms(self, call: int, dtype: torch.dtype) -> Tensor:
+        return self.rows(call, dtype, int(self._adds))
+
+    def sums(self, call: int, dtype: torch.dtype) -> Tensor:
+        return self.rows(call, dtype, self._adding)
+
+    def compare(self, kind: str, found: Tensor, expected: Tensor) -> None:
+        differs = found != expected
+        self._wrong[kind] = differs | self._wrong[kind] if kind in self._wrong else differs
+
+    def report_to(self, readings: Readings) -> None:
+        """Every rank then raises if any found a fault. This must be on the main stream."""
+        wrong, self._wrong = self._wrong, {}
+        for kind, differs in sorted(wrong.items()):
+            problem = WRONG_COLLECTIVE.format(f"{'An' if kind[0] == 'a' else 'A'} {kind}")
+            readings.ask(differs.any(), expecting([0], problem), (self._group,))
+
+
+def check_known_values(group: Any, dtypes: Iterable[torch.dtype], kinds: Iterable[str]) -> None:
+    """When an engine starts."""
+    if dist.get_world_size(group) == 1 or not moves_data():
+        return
+    device = current_device()
+    wrong = list(known_values.wrong_collectives(device, dtypes, _SIZES_AT_START, kinds, group))
+    if wrong:
+        cure = "`ds_xpu_report --selftest` tests the links."
+        if wrong[0].startswith(known_values.ALL_TO_ALL):
+            cure = "Only zero_quantized_gradients needs it: remove that key."
+        raise RuntimeError(f"On this machine, the {wrong[0]} returns wrong data. {cure}")
