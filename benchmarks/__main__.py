@@ -14,8 +14,17 @@ from benchmarks import output
 from benchmarks.measure import measure
 
 # Imported late, as they import DeepSpeed.
-_FAMILIES_OF_CASES = ("optimizers", "partition", "quantizer", "fp_quantizer")
-_FAMILIES_OF_FIGURES = ("overheads", "jit", "example", "whole_step", "estimate")
+_FAMILIES_OF_CASES = ("optimizers", "partition", "quantizer", "fp_quantizer", "bucket")
+_FAMILIES_OF_FIGURES = (
+    "overheads",
+    "jit",
+    "example",
+    "whole_step",
+    "estimate",
+    "sharding",
+    "offload",
+    "races",
+)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -69,13 +78,12 @@ def main() -> None:
         for name, make in family(device, 2**log2_elements)
         if arguments.only.search(name)
     ]
-    figures = {
-        label: value
-        for family in others
-        for name, figure in family(device).items()
-        if arguments.only.search(name)
-        for label, value in figure().items()
-    }
+    figures: dict[str, float] = {}
+    for family in others:
+        for name, figure in family(device).items():
+            if arguments.only.search(name):
+                figures |= (found := figure())
+                output.print_figures(found)  # at once, since some take minutes
     if not results and not figures:
         raise SystemExit(f"--only {arguments.only.pattern!r} matches no case")
 
@@ -83,7 +91,7 @@ def main() -> None:
     versions = {package: metadata.version(package) for package in ("torch", "deepspeed")}
     machine = {"hardware": hardware, "elements": 2**log2_elements, **versions}
     arguments.out.mkdir(parents=True, exist_ok=True)
-    output.print_table(title, results, figures)
+    output.print_table(title, results)
     output.write_json(arguments.out / f"{device.type}.json", machine, results, figures)
     if results:
         output.write_plot(arguments.out / f"{device.type}.png", title, results)

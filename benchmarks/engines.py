@@ -30,16 +30,20 @@ def config(stage: int, optimizer: str = "AdamW", bf16_masters: bool = False) -> 
     }
 
 
-@contextmanager
-def engine_for(model: torch.nn.Module, config: dict[str, Any], fused: bool) -> Iterator[Any]:
-    apply_patches()
+def join_alone(backend: str | None = None) -> None:
     if not torch.distributed.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         for library in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
-        backend = get_accelerator().communication_backend_name()
+        backend = backend or get_accelerator().communication_backend_name()
         store = torch.distributed.HashStore()
         torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+
+
+@contextmanager
+def engine_for(model: torch.nn.Module, config: dict[str, Any], fused: bool) -> Iterator[Any]:
+    apply_patches()
+    join_alone()
     with patch.dict(os.environ, DS_XPU_FUSED_STEP=str(int(fused))):
         engine = deepspeed.initialize(
             model=model, model_parameters=model.parameters(), config=config

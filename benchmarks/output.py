@@ -12,7 +12,7 @@ from rich.table import Table
 from benchmarks.case import COPY, OURS, Result
 
 
-def print_table(title: str, results: list[Result], figures: dict[str, float]) -> None:
+def print_table(title: str, results: list[Result]) -> None:
     columns = ("case", "ms", "GB/s", "of copy", "temporary bytes", "speed-up over peers")
     table = Table(*columns, title=title, box=box.SIMPLE_HEAD)
     for result in results:
@@ -25,11 +25,13 @@ def print_table(title: str, results: list[Result], figures: dict[str, float]) ->
             str(result.temporary_bytes),
             ", ".join(f"{ratio:.2f}x {peer}" for peer, ratio in result.speedups.items()),
         )
-    console = Console(width=130)
     if results:
-        console.print(table)
+        Console(width=130).print(table)
+
+
+def print_figures(figures: dict[str, float]) -> None:
     for name, value in figures.items():
-        console.print(f"{value:8.2f}  {name}", highlight=False)
+        print(f"{value:9.3f}  {name}", flush=True)
 
 
 def write_json(

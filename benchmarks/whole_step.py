@@ -31,12 +31,12 @@ _WARM_UP, _STEPS = 3, 15
 _PHASES = ("forward", "backward", "engine.step()")
 
 
-def llama(device: torch.device) -> torch.nn.Module:
+def llama(device: torch.device, **changes: Any) -> torch.nn.Module:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     torch.manual_seed(0)
     with device:
-        shapes = LlamaConfig.from_dict(LLAMA | {"use_cache": False})
+        shapes = LlamaConfig.from_dict(LLAMA | {"use_cache": False} | changes)
         return AutoModelForCausalLM.from_config(shapes, dtype=torch.bfloat16)
 
 

@@ -18,11 +18,11 @@ CPU = torch.device("cpu")
 
 def test_the_command_writes_a_table_json_and_a_plot(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--device=cpu", "--log2-elements=16"]
-    command += [f"--out={tmp_path}", "--only=bf16|lion|lamb|int4 /128|e2m1|host time"]
+    command += [f"--out={tmp_path}", "--only=bf16|lion|lamb|int4 /128|e2m1|bucket|^growth"]
     printed = subprocess.check_output(command, env=environment("host", 1), cwd=REPO, text=True)
 
     results = json.loads((tmp_path / "cpu.json").read_text())
-    assert len(results["cases"]) == 13
+    assert len(results["cases"]) == 18
     for case in results["cases"]:
         assert case["name"] in printed
         assert case["share_of_copy"] == case["seconds"]["copy"] / case["seconds"][OURS]
