@@ -63,6 +63,8 @@ def after_torch(torch: ModuleType) -> None:
 
     This looks for no devices: that would fix the mask, which a script may still want to change.
     """
+    if settings.flag("DS_XPU_MAP_CUDA") and (asked_for() or not may_be_chosen()):
+        rank.warn_once_per_job("MAP_CUDA", f"DS_XPU_MAP_CUDA maps nothing: {choose().reason}.")
     if not may_be_chosen():
         return
     placement = rank.current_placement()

@@ -8,7 +8,13 @@ _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
 
 # Every variable that ds_xpu reads, for the report's check. A patch names its own switch.
-SWITCHES = ("DS_XPU_DISABLE", "DS_XPU_REQUIRE_KERNELS", "DS_XPU_BIND_CPUS", "DS_XPU_FUSED_STEP")
+SWITCHES = (
+    "DS_XPU_DISABLE",
+    "DS_XPU_REQUIRE_KERNELS",
+    "DS_XPU_BIND_CPUS",
+    "DS_XPU_FUSED_STEP",
+    "DS_XPU_MAP_CUDA",
+)
 VALUES = ("DS_XPU_HOST_DEVICES", "DS_XPU_BACKEND", "DS_XPU_CACHE")
 
 

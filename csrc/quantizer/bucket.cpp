@@ -42,6 +42,8 @@ struct Row {
     codes = global<uint8_t>(address) + start * kBits / 8;
     scales = global<float>(address + rows.width * kBits / 8) + uint64_t(start) / kBucketGroup;
   }
+
+  DS_XPU_INLINE void advance(int64_t bytes) { codes += bytes, scales += bytes / sizeof(float); }
 };
 
 // As an integer, whose maximum keeps the NaN that a comparison of floats would drop.
@@ -148,34 +150,46 @@ DS_XPU_SHARED struct DecodeArguments {
   float factor;
 };
 
-template <int kBits, class T>
-DS_XPU_INLINE void decode(const DecodeArguments& a) {
-  constexpr bool kAdds = kBits == 4;  // those codes are differences
-  const Place place = this_place(a.rows);
-  T* output = place.chunk.in<T>(a.output) + place.row * a.output_pitch;
-  const int64_t left = a.size - place.chunk.start;
-  const int stride = item_count() * kCodes, last = place.chunk.size - kCodes;
+// Decodes `kPacks` packs of one item at a time. `read` and `write` take a position in the chunk.
+template <int kBits, int kPacks, class Read, class Write>
+DS_XPU_INLINE void decode_chunk(const DecodeArguments& a, const Place& place, Read read,
+                                Write write) {
+  const int stride = item_count() * kCodes;
 #pragma unroll 1
-  for (int own = item_index() * kCodes; own <= last; own += kBucketPacks * stride) {
-    // A pack past the end repeats the last, so that all load at once, with no branch.
-    const auto at = [&](int i) { return sycl::min(own + i * stride, last); };
-    Values sums[kBucketPacks];
+  for (int own = item_index() * kCodes; own < place.chunk.size; own += kPacks * stride) {
+    Values sums[kPacks];
 #pragma unroll
-    for (int i = 0; i < kBucketPacks; ++i)
-      sums[i] = kAdds ? read_up_to(output + at(i), left - at(i)) : Values(0);
+    for (int i = 0; i < kPacks; ++i)  // 4-bit codes are differences
+      sums[i] = kBits == 4 ? read(own + i * stride) : Values(0);
+    Row<kBits> row(a.rows, place.row, place.chunk.start);
 #pragma unroll 1
-    for (int term = 0; term < a.terms; ++term) {
-      const Row<kBits> row(a.rows, place.row + term, place.chunk.start);
+    for (int term = 0; term < (kBits == 4 ? 1 : a.terms); ++term, row.advance(a.rows.pitch)) {
 #pragma unroll
-      for (int i = 0; i < kBucketPacks; ++i) {
-        const Values scale(row.scales[unsigned(at(i)) / kBucketGroup] * a.factor);
-        sums[i] = sycl::fma(read_codes<kBits, true>(Whole<kCodes>{}, row.codes, at(i)), scale, sums[i]);
+      for (int i = 0; i < kPacks; ++i) {
+        const unsigned at = own + i * stride;
+        const Values scale(row.scales[at / kBucketGroup] * a.factor);
+        const Values codes = read_codes<kBits, true>(Whole<kCodes>{}, row.codes, at);
+        sums[i] = sycl::fma(codes, scale, sums[i]);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kBucketPacks; ++i)
-      if (own + i * stride <= last) write_up_to(output + at(i), left - at(i), sums[i]);
+    for (int i = 0; i < kPacks; ++i) write(own + i * stride, sums[i]);
   }
+}
+
+template <int kBits, class T>
+DS_XPU_INLINE void decode(const DecodeArguments& a) {
+  const Place place = this_place(a.rows);
+  T* output = place.chunk.in<T>(a.output) + place.row * a.output_pitch;
+  const int64_t left = a.size - place.chunk.start;
+  // A whole, aligned chunk has no branch between its loads, so they are all in flight at once.
+  if (left >= a.rows.chunk_size && starts_pack<kCodes>(output))
+    return decode_chunk<kBits, kBucketPacks>(
+        a, place, [&](int at) { return widen(Whole<kCodes>{}.read(output + at)); },
+        [&](int at, Values values) { Whole<kCodes>{}.write(output + at, narrow<T>(values)); });
+  decode_chunk<kBits, 1>(
+      a, place, [&](int at) { return read_up_to(output + at, left - at); },
+      [&](int at, Values values) { write_up_to(output + at, left - at, values); });
 }
 
 DS_XPU_KERNEL(bucket_encode_fp32, encode<float>)

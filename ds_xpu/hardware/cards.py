@@ -7,6 +7,7 @@ specifications. The installer reads this before anything is installed: it needs 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _GIB = 2**30
 REPORTED_SHARE = 0.944  # the driver keeps the rest: 15.11 GiB of an A770's 16
@@ -89,6 +90,40 @@ MODELS = (
         "Nova Lake", "xe", *range(0xD740, 0xD746), 0xD74A, 0xD74B, *range(0xD750, 0xD758), 0xD75F
     ),
 )
+
+
+class Rates(NamedTuple):
+    """In GB/s, and in TFLOPS of bf16. `link` is the bus bandwidth of a collective."""
+
+    matmul: float
+    memory: float
+    host: float
+    link: float
+
+
+# The published peak of bf16 products, and the GB/s of the card's PCIe slot.
+_PEAKS = {
+    "max1550": (419, 63),
+    "max1100": (355, 63),
+    "a770": (131, 31.5),
+    "b580": (117, 15.8),
+    "b570": (101, 15.8),
+    "b70": (183, 63),
+    "b60": (98, 31.5),
+}
+_MATMUL_SHARE, _PCIE_SHARE = 0.75, 0.85  # of the peaks, as owners measure them
+_FASTEST_LINK = 27  # four B60s, in Intel's own server
+_FLOPS_FOR_A_BYTE = 230  # for a card whose peak is not listed
+
+
+def published_rates(model: Model | None) -> Rates:
+    """An unknown card is taken for a B580."""
+    memory = (model and model.bandwidth_gbps) or 456
+    matmul, slot = _PEAKS.get((model and model.key) or "", (memory * _FLOPS_FOR_A_BYTE / 1e3, 15.8))
+    host = slot * _PCIE_SHARE
+    return Rates(matmul * _MATMUL_SHARE, memory, host, min(host, _FASTEST_LINK))
+
+
 BY_KEY = {model.key: model for model in MODELS if model.key}
 
 

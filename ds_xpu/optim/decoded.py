@@ -31,21 +31,23 @@ class Decoded(Tensor):
         return Decoded, (*self._parts, tuple(self.shape), self.dtype)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self._values()
+        return self._whole()
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         """An optimizer that loads a state calls this, and then needs real memory."""
-        return self._values().to(*args, **kwargs)
+        return self._whole().to(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is torch.ops.aten.detach.default:  # as DeepSpeed does before it saves
+            return cls(*args[0]._parts, args[0].shape, args[0].dtype)
         # DeepSpeed's converter takes one parameter's part at a time.
         if op is torch.ops.aten.slice.Tensor and args[0].dim() == 1 and len(args) == 4:
             return args[0]._span(*slice(*args[2:]).indices(len(args[0]))[:2])
-        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs or {}))
         return op(*args, **kwargs)
 
-    def _values(self) -> Tensor:
+    def _whole(self) -> Tensor:
         return self._span(0, self.numel()).view(self.shape)
 
     def _span(self, start: int, stop: int) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from deepspeed.runtime.config import DtypeEnum
 
 from ds_xpu.ops.optimizers.block_moments import BLOCK_SIZE
-from ds_xpu.zero import ADAMW_8BIT, offloads_to, stock_step_asked_for
+from ds_xpu.zero import ADAMW_8BIT, offloads, offloads_to, routes, stock_step_asked_for
 from ds_xpu.zero.choice import why_stock
+from ds_xpu.zero.gathering.limits import Limits
 from ds_xpu.zero.reduction.strategies import Reduction, choose_reduction
 from ds_xpu.zero.step.rules import FUSED_NAMES
 
@@ -29,8 +30,12 @@ class PassSettings:
     norm_in_place: bool  # with offload, where the rest of the step is stock
     dtype: torch.dtype
     accumulator: int  # bytes of a gradient, where it is summed
-    accumulates: bool
+    micro_batches: int
+    ours: bool  # our own reduction and gathering serve, and our own offload
+    quantized_gradients: bool
+    quantized_weights: bool
     bucket: int
+    gather_bucket: int
     overlap: bool
     contiguous: bool
     optimizer_offload: str | None
@@ -45,6 +50,14 @@ class PassSettings:
     @property
     def weight(self) -> int:
         return self.dtype.itemsize
+
+    @property
+    def accumulates(self) -> bool:
+        return self.micro_batches > 1
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.prefetch, self.most_live, self.reuse_distance)
 
     @property
     def sums_in_fp32(self) -> bool:
@@ -72,6 +85,10 @@ def layout_of(parsed: Any, ranks: int) -> Layout:
     dtype = torch.float16 if fp16.enabled else torch.bfloat16 if bf16.enabled else torch.float32
     in_fp32 = parsed.grad_accum_dtype in DtypeEnum.fp32._all_values
     fused = why_stock(parsed) is None
+    # bf16 with fp32 sums at stage 1 has a wrapper of its own, and one rank has nothing to scatter.
+    scatters = ranks > 1 and not (stage == 1 and in_fp32 and bf16.enabled)
+    is_wanted = stage == 3 or bool(offloads(zero)) or (stage > 0 and scatters)
+    ours = is_wanted and routes.config_obstacle(parsed, fused) is None
     passes = PassSettings(
         stage=stage,
         ranks=ranks,
@@ -82,7 +99,11 @@ def layout_of(parsed: Any, ranks: int) -> Layout:
         norm_in_place=not stock_step_asked_for(),
         dtype=dtype,
         accumulator=4 if in_fp32 else dtype.itemsize,
-        accumulates=parsed.gradient_accumulation_steps > 1,
+        micro_batches=parsed.gradient_accumulation_steps,
+        ours=ours,
+        quantized_gradients=ours and ranks > 1 and zero.zero_quantized_gradients,
+        quantized_weights=ours and ranks > 1 and zero.zero_quantized_weights,
+        gather_bucket=int(zero.allgather_bucket_size),
         bucket=int(zero.reduce_bucket_size),
         overlap=bool(zero.overlap_comm),
         contiguous=zero.contiguous_gradients,

@@ -42,7 +42,7 @@ def obstacle(engine: Any, fused: bool) -> str | None:
 def ours_serve(engine: Any, fused: bool) -> bool:
     """For a job with one of the wrappers of ZeRO-1 to ZeRO-3."""
     reason = obstacle(engine, fused)
-    if reason and engine.seq_dp_world_size > 1:
+    if reason and engine.seq_dp_world_size > 1 and not stock_step_asked_for():
         tell(f"DeepSpeed's own collectives are in use, not ds_xpu's, since {reason}.")
     return reason is None
 

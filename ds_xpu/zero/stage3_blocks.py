@@ -79,7 +79,7 @@ class Stage3Blocks(Stage3):
             for index, (cuts, rows) in enumerate(self._buckets[number]):
                 name, (_, sent, kept) = hash((number, index)), self._types_of(cuts[0].param)
                 mean = self.wire.average(name, [pieces_of(row, grads) for row in rows], sent, kept)
-                self.sums.add(name, [self._sum_of(param)[a:b] for param, a, b in cuts], mean)
+                self.sums.add(name, [cut.of(self._sum_of(cut.param)) for cut in cuts], mean)
 
         self.wire.lane.run(work, grads)
 
@@ -96,7 +96,7 @@ class Stage3Blocks(Stage3):
         for number, buckets in enumerate(self._buckets):
             for index, (cuts, _) in enumerate(buckets):
                 if (name := hash((number, index))) not in self.sums.written:
-                    self.sums.zero(name, [self._sum_of(param)[a:b] for param, a, b in cuts])
+                    self.sums.zero(name, [cut.of(self._sum_of(cut.param)) for cut in cuts])
         for index, params in enumerate(self.fp16_groups):
             self.averaged_gradients[index] = list(map(self._sum_of, params))
 

@@ -1,5 +1,6 @@
 """One forward and backward pass, as the events at which ZeRO would act."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -20,6 +21,7 @@ class Workload:
     checkpointing: bool = False
     liger: bool = False
     lora_rank: int | None = None
+    base_bits: float | None = None  # of a quantized base's linear layers, with their scales
     dtype: torch.dtype = torch.bfloat16
     has_flash: bool = True
     padded: bool = False
@@ -46,6 +48,11 @@ class Timeline:
     trainable: list[int]  # places in `sizes`
     events: list[TimelineEvent]
     largest_allocation: int = 0
+    flops: float = 0  # of its matrix products
+    # The places in each of ZeRO-3's blocks, given `stage3_max_live_parameters`.
+    blocks: Callable[[int], list[list[int]]] | None = None
+    packed: int = 0  # the elements that a quantized base holds in `packed_bytes`
+    packed_bytes: float = 0
 
 
 def without_a_model(parameters: int) -> Timeline:

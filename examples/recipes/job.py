@@ -10,7 +10,9 @@ from typing import Any
 import deepspeed
 from datasets import Dataset
 from deepspeed.accelerator import get_accelerator
-from samples import BadData, Row, is_chat, read_samples
+from layouts import is_chat
+from samples import read_samples
+from sources import BadData
 from transformers import AutoTokenizer, HfArgumentParser
 from transformers.trainer_utils import get_last_checkpoint
 from trl import SFTConfig, SFTTrainer
@@ -24,10 +26,10 @@ class Job:
     options: argparse.Namespace
     config: SFTConfig
     tokenizer: Any
-    samples: list[Row]
+    samples: Dataset
 
     def run(self, model: Any, trainer_class: type = SFTTrainer, **extras: Any) -> SFTTrainer:
-        dataset, held_out = Dataset.from_list(self.samples), None
+        dataset, held_out = self.samples, None
         if count := min(int(len(dataset) * self.options.held_out), _MOST_HELD_OUT):
             dataset, held_out = dataset.train_test_split(count, seed=0).values()
         trainer = trainer_class(
@@ -56,7 +58,7 @@ def options_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, epilog=epilog, allow_abbrev=False)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
-    add("--data", type=Path, help="text or JSON Lines (default: Python's language reference)")
+    add("--data", help="a file, a folder or a Hub name (default: Python's language reference)")
     add("--output_dir", type=Path, required=True, help="for checkpoints and the result")
     add("--resume", action="store_true", help="go on from the last checkpoint in --output_dir")
     add("--held_out", type=float, default=0.05, help="the share of samples kept for evaluation")
@@ -68,8 +70,10 @@ def prepare(parser: argparse.ArgumentParser, config_name: str, learning_rate: fl
     options, rest = parser.parse_known_args()
     if not 0 <= options.held_out < 1:
         parser.error(f"--held_out is {options.held_out}, but must be from 0 to below 1")
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    has_template = bool(tokenizer.chat_template) or any("chat_template_path" in w for w in rest)
     try:
-        samples = read_samples(options.data)
+        samples = read_samples(options.data, has_template)
     except BadData as error:
         parser.error(str(error))
 
@@ -95,8 +99,7 @@ def prepare(parser: argparse.ArgumentParser, config_name: str, learning_rate: fl
     deepspeed.init_distributed()
     (config,) = config_parser.parse_args_into_dataclasses(rest)
 
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    if is_chat(samples[0]) and not (tokenizer.chat_template or config.chat_template_path):
+    if is_chat(samples[0]) and not has_template:
         parser.error(
             f"{options.data} holds chats, but {options.model} has no chat template: "
             "take an instruction-tuned model, or give --chat_template_path"

@@ -45,7 +45,7 @@ def test_no_named_model_is_hidden_by_an_earlier_row():
 
 @pytest.mark.parametrize("text", ["B60", " arc pro b60 ", "Intel(R) Arc(TM) Pro B60 Graphics"])
 def test_a_card_is_named_as_users_write_it(text):
-    assert cards.by_name(text).memory == 24 << 30
+    assert cards.by_name(text).memory_gib == 24
 
 
 @pytest.mark.parametrize("text", ["", "arc", "h100", "b6"])

@@ -47,7 +47,7 @@ def test_nvme_without_libaio_names_the_package(monkeypatch):
 def test_a_host_op_without_a_compiler_says_so(monkeypatch):
     monkeypatch.setenv("CXX", "no-g++")
     with pytest.raises(RuntimeError, match=r"cpu_lion op cannot be built: no-g\+\+ is not on PATH"):
-        builder_class("CPUAdamBuilder")().load()
+        builder_class("CPULionBuilder")().load()
 
 
 def test_flash_attention_loads_as_deepspeeds_callers_load_it():

@@ -15,7 +15,7 @@ PATCHES = registry.declared()
 
 @pytest.mark.parametrize("name", sorted({n for patch in PATCHES.values() for n in patch.replaces}))
 def test_what_a_patch_replaces_exists(name):
-    assert pkgutil.resolve_name(name)
+    assert pkgutil.resolve_name(name) is not None
 
 
 @pytest.mark.parametrize("name", PATCHES)

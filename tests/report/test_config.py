@@ -135,8 +135,13 @@ def test_trainers_auto_values_are_allowed():
         ({"tensor_parallel": {"vocab_parallel_ce_backend": "liger"}}, "ops", "warn", '"torch"'),
         (zero(stage=3, reflow={}, **OFFLOAD), "ops", "warn", "DS_XPU_BIND_CPUS"),
         ({"comet": {"enabled": True}}, "ops", "warn", "pip install comet_ml"),
-        (zero(stage=3, zero_quantized_gradients=True), "no-effect", "warn", "one node"),
-        (zero(stage=2, zero_quantized_weights=True), "no-effect", "warn", "stage 2"),
+        (
+            zero(stage=3, zero_quantized_gradients=True, reduce_scatter=False),
+            "no-effect",
+            "warn",
+            "reduce_scatter is off",
+        ),
+        (zero(stage=0, zero_quantized_weights=True), "no-effect", "warn", "without ZeRO"),
         (zero(stage=2, offload_param={"device": "cpu"}), "no-effect", "warn", "offload_param"),
     ],
 )

@@ -51,7 +51,11 @@ FAULTS = {
     "print-auto": (zero(stage=0) | {"steps_per_print": "auto"}, "trial", "Change steps_per_print"),
     "masters": (FP16 | {"fp16": FP16_MASTERS} | zero(stage=2), "conflict", "Change fp16.fp16_mas"),
     "sums": ({"data_types": {"grad_accum_dtype": "fp32"}}, "conflict", "Change data_types.grad_a"),
-    "8-bit-offload": (optimizer("AdamW8bit") | zero(stage=2, **OFFLOAD), "conflict", "AdamW8bit"),
+    "8-bit-offload": (
+        optimizer("AdamW8bit") | zero(stage=2, reduce_scatter=False, **OFFLOAD),
+        "conflict",
+        "AdamW8bit",
+    ),
     "legacy": (zero(stage=1, legacy_stage1=True), "conflict", "Change zero_optimization.legacy_s"),
 }
 SOUND = {path.name: json.loads(path.read_text()) for path in REPO.glob("examples/configs/*.json")}

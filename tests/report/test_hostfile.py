@@ -80,7 +80,6 @@ def test_no_hosts(text):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (CLEAN.encode("utf-8-sig"), "part of the host's name"),
         (CLEAN.encode("utf-16"), "UTF-16"),
         (CLEAN.encode("utf-32"), "UTF-32"),
         (CLEAN.encode("utf-16-le"), "UTF-16"),

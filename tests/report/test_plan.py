@@ -78,14 +78,14 @@ def test_a_big_card_gets_the_plainest_config(llama):
     assert (result["best"]["name"], result["warnings"]) == ("ZeRO-1", {})
 
 
-def test_the_plan_is_the_first_choice_that_fits(llama):
+def test_the_plan_is_the_best_choice_that_fits(llama):
     result = planned(llama, device("b580"), gpus=2)
     fitting = [each for each in result["choices"] if each["fits"]]
     assert result["best"] is fitting[0] and result["best"] is not result["choices"][0]
     for each in result["choices"]:
         assert sum(each["parts"].values()) == pytest.approx(each["peak_bytes"], abs=6)
         assert each["fits"] == (
-            each["peak_bytes"] <= 0.85 * 12 * GIB and each["host_bytes"] < 54 * GIB
+            each["peak_bytes"] <= 0.85 * device("b580").memory and each["host_bytes"] < 54 * GIB
         )
 
 

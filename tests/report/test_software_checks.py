@@ -288,6 +288,7 @@ def test_a_torchaudio_for_another_torch_is_named(computer):
     computer.plug(A770)
     computer.write("site/torchaudio/__init__.py", "raise OSError('libcudart.so.13: no such file')")
     computer.install("torchaudio", "2.11.0")
+    computer.set(PYTHONPATH=computer.root / "site")
     computer.outcomes["companions"] = run_probe(Probe("companions"), 120)
     check = check_of(computer.report(), "torch.companions")
     assert check.status == "fail" and "libcudart" in check.summary
@@ -296,6 +297,7 @@ def test_a_torchaudio_for_another_torch_is_named(computer):
 
 def test_a_torch_that_hides_failed_collectives_is_warned_of(computer):
     computer.plug(A770, A770)
-    computer.outcomes["torch"].facts["version"] = "2.14.1+xpu"
+    facts = computer.examine().probe("torch").facts
+    computer.outcomes["torch"] = Outcome(facts | {"version": "2.14.1+xpu"})
     check = check_of(computer.report(), "torch.build")
     assert check.status == "warn" and "torch==2.13.0" in check.fix

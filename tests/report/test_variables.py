@@ -55,7 +55,7 @@ def test_a_switch_that_is_on_by_default(monkeypatch, value, expected):
 
 @pytest.mark.parametrize(("xpus", "status"), [(1, "ok"), (2, "warn")])
 def test_expandable_segments_matter_with_several_devices(monkeypatch, xpus, status):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     assert variables.oneccl(machine(xpus)).status == status
 
 

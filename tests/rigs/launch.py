@@ -112,8 +112,8 @@ def launch(
 ):
     """Run `script` on `nodes` nodes of `ranks` ranks each, with `devices` (or `ranks`) devices.
 
-    The launchers are "deepspeed", "torchrun", "python" (one plain process) and "fork", which
-    imports torch and DeepSpeed once for all ranks and gives them what `deepspeed` would.
+    The launchers are "deepspeed", "torchrun", "accelerate", "python" (one plain process) and
+    "fork", which imports torch and DeepSpeed once, and gives each rank what `deepspeed` would.
     """
     variables = environment(device, devices or ranks, **simulated) | (env or {})
     with tempfile.TemporaryDirectory() as scratch:
@@ -142,6 +142,9 @@ def _launcher_commands(launcher, nodes, ranks, folder):
     if launcher == "torchrun":
         shape = [f"--nnodes={nodes}", f"--nproc_per_node={ranks}", f"--local_addr={LOOPBACK}"]
         return [[BIN / "torchrun", *master, *shape, f"--node_rank={n}"] for n in range(nodes)]
+    if launcher == "accelerate":
+        master = [f"--main_process_ip={LOOPBACK}", f"--main_process_port={port}"]
+        return [[BIN / "accelerate", "launch", "--multi_gpu", f"--num_processes={ranks}", *master]]
     if launcher == "deepspeed" and nodes == 1:
         return [[BIN / "deepspeed", *master, f"--num_gpus={ranks}"]]
     if launcher == "deepspeed":

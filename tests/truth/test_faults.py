@@ -17,7 +17,7 @@ def run():
 @pytest.mark.parametrize("kind", ["order", "branch"])
 def test_ranks_on_different_paths_train_rightly_or_stop_in_time(run, kind, stage, step):
     for result in run.scenario(f"{kind}, ZeRO-{stage}, {step}"):
-        if stage and "refusal" in result:
+        if stage and step == "stock" and "refusal" in result:
             assert "The ranks used different parameters" in result["refusal"]
             assert not result["changed"]
         else:
@@ -49,3 +49,8 @@ def test_load_universal_resumes_the_newest_checkpoint(run):
 @pytest.mark.parametrize(("when", "step"), [("writing", 1), ("moving", 2)])
 def test_a_save_that_dies_over_a_checkpoint_leaves_the_old_or_the_new(run, when, step):
     assert run.scenario(f"dies in {when}") == [{"step": step, "whole": True}] * 2
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_rank_may_run_a_module_that_the_others_skip(run, stage):
+    assert all(result["error"] < 1e-4 for result in run.scenario(f"extra, ZeRO-{stage}"))

@@ -248,9 +248,6 @@ def log_lines():
         "torch's NAdam": partial(toy.start, toy.config(3, "bf16", **untested), client=nadam),
         "amsgrad": partial(toy.start, toy.config(2, "bf16", params=amsgrad)),
         "subclass": partial(toy.start, toy.config(0, "bf16", None), client=Mine),
-        "offload_param": partial(
-            toy.start, toy.config(3, "bf16", zero={"offload_param": {"device": "cpu"}})
-        ),
         "fp16 autocast": partial(toy.start, toy.config(2, "fp32", **fp16_autocast)),
         "no wrapper": partial(toy.start, toy.config(0, "fp32")),
     }

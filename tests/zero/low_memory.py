@@ -181,13 +181,13 @@ def refusals():
         return partial(toy.start, toy.config(dtype="bf16", **options), client=client)
 
     nvme = {"offload_optimizer": {"device": "nvme", "nvme_path": str(Path("nvme").absolute())}}
-    cpu = {"offload_optimizer": {"device": "cpu"}}
+    partly = {"offload_optimizer": {"device": "cpu", "ratio": 0.5}}
     named = {"optimizer": "AdamW8bit"}
     starts = {
         "nvme": start(stage=3, zero=nvme, **named),
-        "cpu": start(stage=2, zero=cpu, **named),
-        "client on the cpu": start(
-            "AdamW8bit", stage=2, optimizer=None, zero=cpu, zero_force_ds_cpu_optimizer=False
+        "partly": start(stage=3, zero=partly, **named),
+        "client, partly": start(
+            "AdamW8bit", stage=3, optimizer=None, zero=partly, zero_force_ds_cpu_optimizer=False
         ),
         "elastic": start(stage=2, zero={"elastic_checkpoint": True}, **named),
         "unknown key": start(stage=2, params={"torch_adam": True}, **named),
@@ -211,7 +211,9 @@ def rounding_refusals():
     starts = {
         "subclass": start(Mine, optimizer=None),
         "amsgrad": start(params={"torch_adam": True, "amsgrad": True}),
-        "offload": start(stage=3, zero={"offload_param": {"device": "cpu"}}, optimizer="Lion"),
+        "offload": start(
+            stage=3, zero={"offload_param": {"device": "cpu"}, "reduce_scatter": False}
+        ),
         "wrapped step": partial(toy.train, engine, 0),
     }
     found = {name: _refusal(each) for name, each in starts.items()}

@@ -182,7 +182,6 @@ def test_rank_0_says_which_step_is_in_use_and_why(name, ranks):
         "torch's NAdam": "not torch.optim.NAdam",
         "amsgrad": "amsgrad=True",
         "subclass": "not Mine",
-        "offload_param": "offload_param is on",
         "fp16 autocast": "GradScaler",
         "no wrapper": "fp32 without ZeRO",
     }
@@ -193,7 +192,8 @@ def test_rank_0_says_which_step_is_in_use_and_why(name, ranks):
         "from the config": None,
     }
     for job, reason in reasons.items():
-        (line,) = first[job]["lines"]
+        line, *more = first[job]["lines"]
+        assert all("DeepSpeed's own collectives are in use" in each for each in more)
         assert "stock optimizer step is in use" in line and reason in line
         assert first[job]["from the config"]
     assert not any(job["lines"] for other in others for job in other.values())

@@ -9,16 +9,21 @@ PARTITIONED = ("ZeRO-2", "ZeRO-3", "BF16_Optimizer")
 CODE_ERROR = 0.06
 
 
+def copies(name, ranks):
+    """Below ZeRO-3, several ranks hold their masters interleaved, and so apart from the weights."""
+    return 1 if len(ranks) == 1 or "ZeRO-3" in name else 2
+
+
 @each_run(
     "progress, Adam, ZeRO-1",
     "progress, AdamW, ZeRO-2",
     "progress, Lion, ZeRO-2",
     "progress, AdamW, ZeRO-3",
 )
-def test_bf16_masters_learn_from_small_updates_and_are_stored_once(name, ranks):
+def test_bf16_masters_learn_from_small_updates(name, ranks):
     for result in ranks:
         assert result["share"] == pytest.approx(1, abs=0.04)
-        assert result["copies"] == 1
+        assert result["copies"] == copies(name, ranks)
     (line,) = ranks[0]["lines"]
     assert "stochastically" in line
 
@@ -76,7 +81,7 @@ def test_setting_a_bf16_master_keeps_the_replicas_equal(name, ranks):
 def test_offloading_states_changes_nothing(name, ranks):
     for result in ranks:
         assert set(result["errors"].values()) == {0}
-        assert (result["copies"], result["moment"]) == (1, 0)
+        assert (result["copies"], result["moment"]) == (copies(name, ranks), 0)
 
 
 @each_run(*(f"values, {wrapper}" for wrapper in PARTITIONED))
@@ -100,8 +105,8 @@ def test_checkpoints_pass_to_and_from_adamw_and_through_universal_ones(name, ran
 @each_run("refusals")
 def test_what_8_bits_cannot_do_is_refused_by_initialize(name, ranks):
     for result in ranks:
-        for job in ("nvme", "cpu", "client on the cpu"):
-            assert "Remove offload_optimizer" in result[job]
+        for job in ("nvme", "partly", "client, partly"):
+            assert "cannot be offloaded by DeepSpeed's own step" in result[job]
         assert "Remove elastic_checkpoint" in result["elastic"]
         assert "takes no torch_adam" in result["unknown key"]
 

@@ -26,5 +26,5 @@ def pieces_table(device: torch.device, pieces: Sequence[Piece]) -> Tensor:
 
 def joined(pieces: Sequence[Piece], like: Tensor) -> Tensor:
     """One flat copy, with the type and device of `like`."""
-    tensors = [like.new_zeros(p) if isinstance(p, int) else p.reshape(-1) for p in pieces]
+    tensors = [like.new_zeros(p) if isinstance(p, int) else p.flatten() for p in pieces]
     return torch.cat(tensors, out=like.new_empty(sum(map(Tensor.numel, tensors))))

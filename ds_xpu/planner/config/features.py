@@ -1,17 +1,13 @@
 """What a trial on one device cannot show: conflicts with the real job, and idle settings."""
 
 from collections.abc import Iterator
+from math import inf
 
 from ds_xpu.commands.findings import Check, count
 from ds_xpu.planner.config.job import Job
 from ds_xpu.planner.config.parser import Parsed
-from ds_xpu.zero import offloads_to
-
-_STAGE_3_SWITCHES = (
-    "zero_quantized_weights",
-    "zero_quantized_nontrainable_weights",
-    "zero_quantized_gradients",
-)
+from ds_xpu.zero import offloads_to, routes
+from ds_xpu.zero.choice import why_stock
 
 
 def check_conflicts(parsed: Parsed, job: Job) -> Iterator[Check]:
@@ -41,8 +37,13 @@ def _conflicts(parsed: Parsed, job: Job) -> Iterator[tuple[str, str]]:
 def _idle_features(parsed: Parsed, job: Job) -> Iterator[tuple[str, str]]:
     zero = parsed.zero_config
     stage, hierarchical = int(zero.stage), zero.zero_hpz_partition_size > 1
+    yield from _idle_compression(parsed, job)
     if stage < 3:
-        idle = [name for name in _STAGE_3_SWITCHES if getattr(zero, name)]
+        idle = (
+            ["zero_quantized_nontrainable_weights"]
+            if zero.zero_quantized_nontrainable_weights
+            else []
+        )
         idle += ["zero_hpz_partition_size"] if hierarchical else []
         idle += ["offload_param"] if offloads_to(zero.offload_param) else []
         for name in idle:
@@ -56,13 +57,29 @@ def _idle_features(parsed: Parsed, job: Job) -> Iterator[tuple[str, str]]:
             yield summary, 'Use stage 3, or set its device to "cpu".'
         return
 
-    if zero.zero_quantized_gradients and not zero.reduce_scatter:
-        yield "zero_quantized_gradients does nothing without reduce_scatter.", "Turn that on."
-    if job.may_be_on_one_node:
+    if (
+        job.may_be_on_one_node
+        and hierarchical
+        and zero.zero_hpz_partition_size >= (job.gpus or inf)
+    ):
         advice = "Remove it, or, if the job has several nodes, check with --nodes."
-        if zero.zero_quantized_gradients:
-            yield "zero_quantized_gradients does nothing on one node.", advice
-        if hierarchical and job.gpus and zero.zero_hpz_partition_size >= job.gpus:
-            yield "zero_hpz_partition_size spans the whole job, so it only costs memory.", advice
-    if zero.zero_quantized_weights and job.gpus == 1:
-        yield "zero_quantized_weights saves no traffic on one device.", "Remove it."
+        yield "zero_hpz_partition_size spans the whole job, so it only costs memory.", advice
+
+
+def _idle_compression(parsed: Parsed, job: Job) -> Iterator[tuple[str, str]]:
+    zero = parsed.zero_config
+    obstacle = routes.config_obstacle(parsed, fused=why_stock(parsed) is None)
+    # DeepSpeed's own ZeRO-3 quantizes weights anywhere, and gradients between nodes.
+    stock_acts = {
+        "zero_quantized_weights": zero.stage == 3,
+        "zero_quantized_gradients": zero.stage == 3
+        and zero.reduce_scatter
+        and not job.may_be_on_one_node,
+    }
+    for name in (name for name in stock_acts if getattr(zero, name)):
+        if not zero.stage:
+            yield f"{name} does nothing without ZeRO.", "Set a stage from 1 to 3."
+        elif job.gpus == 1:
+            yield f"{name} saves no traffic on one device.", "Remove it."
+        elif obstacle and not stock_acts[name]:
+            yield f"{name} does nothing, since {obstacle}.", "Change that, or remove it."

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ds_xpu.commands.arguments import whole_number
 from ds_xpu.commands.children import Probe, run_probe
 from ds_xpu.commands.findings import GIB, UsageError
-from ds_xpu.hardware import cards, ram
+from ds_xpu.hardware import cards, measured, ram
 from ds_xpu.planner import probes
 
 _MOST_DEVICES_ON_A_NODE = 16  # eight Max 1550 cards
@@ -22,12 +22,14 @@ class Device(NamedTuple):
     memory: int
     allocation_cap: int | None = None
     has_flash: bool = True
+    rates: cards.Rates = cards.published_rates(None)
 
     @classmethod
     def of(cls, model: cards.Model, memory: int | None = None) -> "Device":
         name = model.name.removeprefix("Data Center GPU ") + (" tile" if model.tiles > 1 else "")
         has_flash = model.family in _WITH_FLASH_ATTENTION
-        return cls(name, memory or model.memory or 0, model.family.allocation_cap, has_flash)
+        cap, rates = model.family.allocation_cap, cards.published_rates(model)
+        return cls(name, memory or model.memory or 0, cap, has_flash, rates)
 
     @classmethod
     def unknown(cls, name: str, memory: int) -> "Device":
@@ -47,11 +49,15 @@ class Job:
     lora_rank: int | None = None
     checkpointing: bool = False
     liger: bool = False
+    data: str | None = None  # if given, the script is TRL's
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Job":
         job = cls(**values)
-        return replace(job, device=Device(*job.device)) if job.device else job
+        if not job.device:
+            return job
+        card = Device(*job.device)
+        return replace(job, device=card._replace(rates=cards.Rates(*card.rates)))
 
     @property
     def may_be_on_one_node(self) -> bool:
@@ -100,6 +106,7 @@ def on_this_machine(job: Job, timeout: float) -> tuple[Job, int]:
     smallest = min(found, key=lambda each: each["memory"])
     model, memory = cards.by_id(smallest["id"]), smallest["memory"]
     card = Device.of(model, memory) if model else Device.unknown(smallest["name"], memory)
+    card = card._replace(rates=card.rates._replace(**measured.load()))
     return replace(job, device=card), len(found)
 
 

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from ds_xpu.zero.gathering.block_footprint import BlockGathering, BlockGradients
 from ds_xpu.zero.gathering.footprint import Gathering
 from ds_xpu.zero.layout import Layout, PassSettings
+from ds_xpu.zero.offload.streaming import CHUNK, CHUNKS_ON_THE_DEVICE
 from ds_xpu.zero.reduction.footprint import NORM_BYTES, Gradients
+from ds_xpu.zero.reduction.scatter_footprint import ScatteredGradients
 from ds_xpu.zero.step.footprint import Part, State
 from ds_xpu.zero.timeline import Timeline
+from ds_xpu.zero.wire.buckets import bucket_size
 
 # The rest is for the driver, oneCCL and the gaps in torch's allocator, which are not estimated.
 USABLE_SHARE = 0.85
@@ -44,7 +48,8 @@ def estimate(timeline: Timeline, layout: Layout, device_memory: int | None = Non
     weights = state.node_copy + (0 if passes.weight_offload else state.weights)
     optimizer = state.optimizer * (1 - layout.offloaded_share)
     in_passes, gradients = _peak_in_passes(timeline, passes)
-    bucket = passes.bucket * passes.weight if passes.stage == 3 and passes.contiguous else 0
+    keeps_bucket = passes.stage == 3 and passes.contiguous and not passes.ours
+    bucket = passes.bucket * passes.weight * keeps_bucket
     copies = _copies_in_step(timeline, layout, state)
     phases = {
         "the forward and backward pass": in_passes._replace(weights=weights, state=optimizer),
@@ -61,15 +66,22 @@ def estimate(timeline: Timeline, layout: Layout, device_memory: int | None = Non
 @lru_cache(maxsize=256)
 def _peak_in_passes(timeline: Timeline, passes: PassSettings) -> tuple[Peak, int]:
     """The peak of all but the model state, and the bytes of gradients that the step starts with."""
-    gradients = Gradients(timeline, passes)
+    gradients: Gradients | ScatteredGradients | BlockGradients
+    if passes.ours:
+        gradients = (BlockGradients if passes.stage == 3 else ScatteredGradients)(timeline, passes)
+    else:
+        gradients = Gradients(timeline, passes)
     # One rank that holds every weight as it is has nothing to gather.
     gathers = passes.ranks > 1 or passes.weight_offload or passes.int8_frozen
-    gathering = Gathering(timeline, passes) if passes.stage == 3 and gathers else None
+    kind = BlockGathering if passes.ours else Gathering
+    gathering = kind(timeline, passes) if passes.stage == 3 and gathers else None
     worst, most, whole = Peak(), 0, 0
     for event, places, peak, now in timeline.events:
         before = gradients.held, gradients.buckets + whole
         gradients.spike = gradients.held, gradients.buckets
         unpacking = 0
+        if event == "fetch":
+            gradients.reach(places)
         if event == "gradient":
             gradients.add(places[0])
             if gathering:
@@ -94,6 +106,8 @@ def _peak_in_passes(timeline: Timeline, passes: PassSettings) -> tuple[Peak, int
 def _copies_in_step(timeline: Timeline, layout: Layout, state: State) -> float:
     """The stock step copies gradients to take their norm, and again to flatten and cast them."""
     passes = layout.passes
+    if passes.ours and passes.fused:
+        return _buffers_in_step(timeline, layout, state)
     if passes.fused or layout.offloaded_share == 1:
         return 0
     group, scratch = state.group, layout.scratch * state.group
@@ -108,6 +122,25 @@ def _copies_in_step(timeline: Timeline, layout: Layout, state: State) -> float:
     cast = layout.master * group if layout.master != passes.accumulator else 0
     return max(
         NORM_BYTES * piece, passes.accumulator * group + cast, layout.master * group + scratch
+    )
+
+
+def _buffers_in_step(timeline: Timeline, layout: Layout, state: State) -> float:
+    """Ours passes offloaded state through the device in chunks, and gathers weights by bucket."""
+    passes, chunks = layout.passes, 0.0
+    if passes.optimizer_offload:
+        in_flight = min(CHUNK * CHUNKS_ON_THE_DEVICE, state.partition, 3 * state.group)
+        staged_weight = passes.weight * bool(
+            passes.weight_offload and layout.master > passes.weight
+        )
+        chunks = in_flight * (layout.master + layout.moments + passes.accumulator + staged_weight)
+    if passes.stage == 3 or passes.ranks == 1:
+        return chunks
+    largest = max(timeline.sizes[place] for place in timeline.trainable)
+    bucket = min(bucket_size(passes.bucket, largest), state.partition)
+    new_weights = state.partition * bool(passes.optimizer_offload)
+    return new_weights * passes.weight + max(
+        chunks, bucket * (1 + 1 / passes.ranks) * passes.weight
     )
 
 

@@ -6,9 +6,27 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 _MOST_VALUES_KEPT = 1 << 22
 _READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+
+
+def _attention_flops(products: float) -> Callable[..., float]:
+    """A causal kernel skips half of each product."""
+
+    def count(*args: Any, **_kwargs: Any) -> float:
+        query = args[0]
+        return products * query.numel() * query.size(-2)
+
+    return count
+
+
+_FLOPS = {
+    **flop_registry,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops(2),
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_flops(5),
+}
 
 
 def fake(values: torch.Tensor) -> torch.Tensor:
@@ -33,7 +51,7 @@ class FakeDevice(TorchDispatchMode):
         super().__init__()
         self._part_of, self._on_change = part_of, on_change
         self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self.largest = 0
+        self.largest = self.flops = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -56,6 +74,8 @@ class FakeDevice(TorchDispatchMode):
                 return op(args[0].known, *args[1:], **kwargs)
 
         result, new = _run(op, args, kwargs)
+        if count_flops := _FLOPS.get(op.overloadpacket):
+            self.flops += count_flops(*args, **kwargs, out_val=result)
         for tensor in new:
             self._count(tensor)
         _compute_values(op, args, kwargs, result)

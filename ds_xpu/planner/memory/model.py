@@ -12,12 +12,15 @@ from ds_xpu.commands.findings import UsageError
 
 _LARGEST_CONFIG = 16 << 20
 _MOST_LAYERS = 512
-# These name code to fetch, or describe how the stored weights are packed.
-_IGNORED_KEYS = ("auto_map", "quantization_config")
+NF4_BITS = 4.13  # with scales that are quantized too
+_BITS_OF_SCALES = 0.25
 
 
-def load_config(source: str) -> Any:
-    """From a file, a folder or a name on the Hub. Nothing more is fetched after it."""
+def load_config(source: str) -> tuple[Any, float | None]:
+    """From a file, a folder or a name on the Hub, with the bits of its weights if it is quantized.
+
+    Nothing more is fetched after it.
+    """
     path = _find(source)
     huggingface_hub.constants.HF_HUB_OFFLINE = True
     try:
@@ -37,13 +40,33 @@ def load_config(source: str) -> Any:
             f"Transformers {transformers.__version__} has no model of type {kind!r}, and remote "
             "code is never run. Upgrade Transformers, or use `config --params`"
         )
+    bits = _stored_bits(settings.pop("quantization_config", None), path)
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
     except Exception as error:  # each family checks its values in its own way
         raise UsageError(f"Transformers refuses {path}: {' '.join(str(error).split())}") from None
     if getattr(config.get_text_config(), "num_hidden_layers", 0) > _MOST_LAYERS:
         raise UsageError(f"{path} has more layers than the limit of {_MOST_LAYERS}")
-    return config
+    return config, bits
+
+
+def _stored_bits(quantization: Any, path: Path) -> float | None:
+    if not quantization:
+        return None
+    facts = quantization if isinstance(quantization, dict) else {}
+    if facts.get("load_in_4bit"):
+        return NF4_BITS if facts.get("bnb_4bit_use_double_quant") else 4.5
+    method = facts.get("quant_method")
+    bits = (
+        8
+        if facts.get("load_in_8bit")
+        else {"fp8": 8, "mxfp4": 4}.get(str(method), facts.get("bits"))
+    )
+    if not isinstance(bits, int) or not 0 < bits <= 8:
+        raise UsageError(
+            f"cannot tell the bits of {path}'s {method} weights: plan its unquantized model"
+        )
+    return bits + _BITS_OF_SCALES
 
 
 def build(config: Any, dtype: torch.dtype) -> Any:
@@ -69,7 +92,7 @@ def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in settings.items()
-        if key not in _IGNORED_KEYS and "_implementation" not in key
+        if key != "auto_map" and "_implementation" not in key
     }
 
 

@@ -1,7 +1,9 @@
 """Run a model's forward and backward pass on fake tensors, and note what is in memory when."""
 
+import math
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from ds_xpu.commands.findings import UsageError
 from ds_xpu.planner.memory import stand_ins
 from ds_xpu.planner.memory.fake_device import FakeDevice, fake
 from ds_xpu.planner.memory.model import build, load_config
+from ds_xpu.zero.gathering.finding import find_blocks
 from ds_xpu.zero.timeline import Event, Live, Timeline, TimelineEvent, Workload
 
 _ACTIVATIONS, _LOGITS, _GRADIENTS = range(3)
@@ -20,7 +23,7 @@ _MOST_TOKENS = 1 << 22
 
 class Model:
     def __init__(self, source: str) -> None:
-        self._config = load_config(source)
+        self._config, self.stored_bits = load_config(source)
         self._built: dict[tuple[torch.dtype, int | None], Any] = {}
         self._timelines: dict[Workload, Timeline] = {}
         text = self._config.get_text_config()
@@ -29,6 +32,7 @@ class Model:
         positions = getattr(text, "max_position_embeddings", None) or 0
         self.longest: int | None = positions if positions > 0 else None
         self.usual_length = min(self.longest or _USUAL_LENGTH, _USUAL_LENGTH)
+        self.takes_images = hasattr(self._config, "vision_config")
         self.has_liger = self.family in stand_ins.LIGER_FAMILIES
 
     @property
@@ -40,6 +44,29 @@ class Model:
             raise UsageError(f"a micro batch may have at most {_MOST_TOKENS:,} tokens")
         if work.liger and not self.has_liger:
             raise UsageError(f"Liger-Kernel has no loss for models of type {self.family}")
+        if self.stored_bits and not work.lora_rank:
+            raise UsageError("this model is quantized, so only adapters can train: add --lora-rank")
+        if work not in self._timelines and (bits := self.stored_bits or work.base_bits):
+            self._timelines[work] = self._quantized(replace(work, base_bits=None), bits)
+        return self._timelines.get(work) or self._traced(work)
+
+    def _quantized(self, work: Workload, bits: float) -> Timeline:
+        """Quantizers leave the embeddings and the head alone, and unpack one matrix at a time."""
+        plain, module = self._traced(work), self._module(work.dtype, work.lora_rank)
+        ends = (module.get_input_embeddings(), module.get_output_embeddings())
+        whole = {each.weight for each in ends if each is not None}
+        frozen = (each for each in module.parameters() if not each.requires_grad)
+        sizes = [each.numel() for each in frozen if each.dim() > 1 and each not in whole]
+        unpacked = max(sizes) * work.dtype.itemsize
+        events = [
+            each._replace(peak=each.peak._replace(activations=each.peak.activations + unpacked))
+            for each in plain.events
+        ]
+        return replace(plain, events=events, packed=sum(sizes), packed_bytes=sum(sizes) * bits / 8)
+
+    def _traced(self, work: Workload) -> Timeline:
+        if self.stored_bits:  # so that `trace` does not take it for the quantized one
+            work = replace(work, base_bits=0)
         if work not in self._timelines:
             module = self._module(work.dtype, work.lora_rank)
             try:
@@ -104,7 +131,12 @@ class _Tracer:
             self._note("end", ())
         trainable = [place for place, each in enumerate(self._parameters) if each.requires_grad]
         sizes = [parameter.numel() for parameter in self._parameters]
-        return Timeline(sizes, trainable, self._moments, device.largest)
+        flops = device.flops + work.liger * 6 * tokens.numel() * math.prod(self._head_shape)
+        return Timeline(sizes, trainable, self._moments, device.largest, flops, cache(self._blocks))
+
+    def _blocks(self, most_live: int) -> list[list[int]]:
+        found = find_blocks(self._model, most_live, torch.Tensor.numel)
+        return [[self._places[param] for param in each.params] for each in found]
 
     def _loss(self, inputs: dict[str, torch.Tensor], liger: bool) -> torch.Tensor:
         # Trainer keeps no cache either, and drops the logits before the backward pass.

@@ -17,13 +17,15 @@ _SWITCHES = (
     "checkpointing",
     "liger",
     "int8_base",
+    "nf4_base",
     "offload",
 )
+_WIRE_DOMINATES = 0.3  # of a step
 _SEVERAL_CHANGES = "No one change is enough. Try more cards and shorter sequences together."
 
 
 def answer(request: Request, model: Model) -> dict[str, Any]:
-    found = options(request, model)
+    found = sorted(options(request, model), key=lambda each: each.cost)
     best = next((each for each in found if each.fits), None)
     centre = best or min(found, key=lambda each: (each.estimate.peak, each.host))
     shown = _beside(centre, found)
@@ -34,7 +36,13 @@ def answer(request: Request, model: Model) -> dict[str, Any]:
 
     parameters = sum(found[0].timeline.sizes)
     checks = [_check_model(request, model, parameters)]
+    if model.takes_images:
+        summary = "The image encoder's weights are counted, but the memory that images take is not."
+        advice = "Count each image's tokens in --seq-len, and leave room for the encoder's pass."
+        checks.append(Check("plan.images", "warn", summary, advice))
     checks += _check_plan(best, request, model) if best else [_nothing_fits(centre, request, model)]
+    if best:
+        checks.append(_check_speed(best, request, model))
     return {
         "checks": [asdict(check) for check in checks],
         "parameters": parameters,
@@ -68,6 +76,8 @@ def _row(option: Option, is_chosen: bool, is_shown: bool) -> dict[str, Any]:
         "parts": {name: round(size) for name, size in option.estimate.parts._asdict().items()},
         "peak_bytes": option.estimate.peak,
         "host_bytes": option.host,
+        "tokens_per_second": round(option.tokens_per_second),
+        "bytes_sent": round(option.speed.bytes_sent),
         "fits": option.fits,
         "chosen": is_chosen,
         "shown": is_shown,
@@ -98,6 +108,30 @@ def _check_plan(best: Option, request: Request, model: Model) -> list[Check]:
         summary = f"This changes the numerics: {'; '.join(changes)}."
         return [*checks, Check("plan.numerics", "warn", summary)]
     return [*checks, Check("plan.numerics", "ok", "The numerics are those of plain bf16 training.")]
+
+
+def _check_speed(best: Option, request: Request, model: Model) -> Check:
+    rates, time = request.device.rates, best.speed
+    summary = (
+        f"About {best.tokens_per_second:,.0f} tokens/s, at {rates.matmul:.3g} TFLOPS and "
+        f"{rates.host:.3g} GB/s from the host."
+    )
+    if not time.bytes_sent:
+        return Check("plan.speed", "ok", summary)
+    share = time.wire / time.seconds
+    summary += (
+        f" Each card sends {gib(time.bytes_sent)} in a step, which at {rates.link:.3g} GB/s takes "
+        f"{share:.0%} of it."
+    )
+    compressed = Option(replace(best.choice, compressed=True), request, model)
+    if share < _WIRE_DOMINATES or not compressed.layout.passes.quantized_gradients:
+        return Check("plan.speed", "ok", summary)
+    advice = (
+        f"Compression would give about {compressed.tokens_per_second:,.0f} tokens/s, and change "
+        "the numerics a little: set zero_quantized_gradients and zero_quantized_weights to true in "
+        "zero_optimization."
+    )
+    return Check("plan.speed", "warn", summary, advice)
 
 
 def _nothing_fits(smallest: Option, request: Request, model: Model) -> Check:

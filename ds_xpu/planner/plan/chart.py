@@ -22,10 +22,12 @@ _FULL_WIDTH = 64
 
 
 def draw(choices: list[dict[str, Any]], card_memory: int) -> list[RenderableType]:
-    chart = Text("Choices, fastest first. ", "bold")
+    chart = Text("Choices, best first. ", "bold")
     chart = Text.assemble(chart, f"| is the card's {gib(card_memory)}, and * is the plan.\n")
-    table = rich.table.Table(box=None, pad_edge=False, header_style="underline")
-    for heading in ("GiB", *_COLOURS, "peak", "host"):
+    table = rich.table.Table(
+        box=None, collapse_padding=True, pad_edge=False, header_style="underline"
+    )
+    for heading in ("GiB", *_COLOURS, "peak", "host", "sent", "tokens/s"):
         table.add_column(heading, justify="right")
     for number, choice in enumerate(choices, 1):
         label = f"*{number}" if choice["chosen"] else str(number)
@@ -36,7 +38,8 @@ def draw(choices: list[dict[str, Any]], card_memory: int) -> list[RenderableType
         chart.append_text(_bar(choice["parts"], card_memory))
         chart.append(f" {gib(choice['peak_bytes'])}\n")
         sizes = (*choice["parts"].values(), choice["peak_bytes"], choice["host_bytes"])
-        table.add_row(label, *(f"{size / GIB:.2f}" for size in sizes))
+        cells = (f"{size / GIB:.2f}" for size in (*sizes, choice["bytes_sent"]))
+        table.add_row(label, *cells, f"{choice['tokens_per_second']:,}")
     for part, colour in _COLOURS.items():
         chart.append(f"{'    ' if part == 'weights' else '  '}{part[0].upper()} {part}", colour)
     return [chart, table]

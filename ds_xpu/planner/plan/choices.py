@@ -1,4 +1,4 @@
-"""The ways to train a model, from fastest to slowest, and the config of each."""
+"""The ways to train a model, from the plainest on, and the config of each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,8 +36,9 @@ class Choice:
     liger: bool = False
     lora_rank: int | None = None
     int8_base: bool = False
+    nf4_base: bool = False
     offload: str | None = None
-    pinned: bool = True
+    compressed: bool = False
 
     @property
     def numerics(self) -> list[str]:
@@ -47,15 +48,16 @@ class Choice:
             f"{held_in_bf16} are bf16, rounded stochastically": self.bf16_masters,
             "Adam's moments have 8 bits": self.moments_8bit,
             "the frozen weights have 8 bits": self.int8_base,
+            "the frozen weights have 4 bits": self.nf4_base,
+            "gradients and weights travel as 8-bit and 4-bit codes": self.compressed,
         }
         return [change for change, is_made in changes.items() if is_made]
 
     @property
-    def slowness(self) -> tuple[int, ...]:
-        """An order, not a time. Of choices that are about as fast, the plainest comes first."""
+    def intricacy(self) -> tuple[int, ...]:
+        """Of choices that are as fast, the plainest comes first."""
         return (
             OFFLOADS.index(self.offload),
-            not self.pinned,
             self.stage == 3,
             self.checkpointing,
             len(self.numerics),
@@ -68,12 +70,13 @@ class Choice:
             f"ZeRO-{self.stage}": True,
             f"LoRA of rank {self.lora_rank}": self.lora_rank,
             "8-bit base": self.int8_base,
+            "4-bit base": self.nf4_base,
             "bf16 masters": self.bf16_masters,
             "8-bit moments": self.moments_8bit,
             "checkpoints": self.checkpointing,
             "Liger's loss": self.liger,
             f"{self.offload} offloaded": self.offload,
-            "unpinned": not self.pinned,
+            "compressed": self.compressed,
         }
         return ", ".join(word for word, applies in words.items() if applies)
 
@@ -100,7 +103,9 @@ class Choice:
         if self.int8_base:
             zero["zero_quantized_nontrainable_weights"] = zero["stage3_allgather_sequential"] = True
         for section in ("offload_optimizer", "offload_param")[: OFFLOADS.index(self.offload)]:
-            zero[section] = {"device": "cpu", "pin_memory": self.pinned}
+            zero[section] = {"device": "cpu", "pin_memory": True}
+        if self.compressed:
+            zero["zero_quantized_gradients"] = zero["zero_quantized_weights"] = True
         return {
             "train_micro_batch_size_per_gpu": request.micro_batch,
             "gradient_accumulation_steps": request.accumulation,
@@ -122,18 +127,17 @@ def all_choices(
         for layout in _layouts(gpus, bool(lora_rank))
         for checkpoints, fused_loss in product(checkpointing, liger)
     ]
-    return sorted(choices, key=lambda choice: choice.slowness)
+    return sorted(choices, key=lambda choice: choice.intricacy)
 
 
 def _layouts(gpus: int, is_lora: bool) -> Iterator[dict[str, Any]]:
     if gpus == 1:  # with more, stage 1 does the same work in less memory
         yield {"stage": 0}
     narrowing = [False] if is_lora else [False, True]  # adapters' state is too small to matter
-    for stage, masters, moments in product((1, 2, 3), narrowing, narrowing):
-        yield {"stage": stage, "bf16_masters": masters, "moments_8bit": moments}
+    places = [(1, None), (2, None), (3, None), (3, OFFLOADS[2])]
+    places += [] if is_lora else [(2, OFFLOADS[1]), (3, OFFLOADS[1])]
+    for (stage, offload), masters, moments in product(places, narrowing, narrowing):
+        yield {"stage": stage, "bf16_masters": masters, "moments_8bit": moments, "offload": offload}
     if is_lora:
         yield {"stage": 3, "int8_base": True}
-    for pinned in (True, False):
-        for stage in () if is_lora else (2, 3):
-            yield {"stage": stage, "offload": OFFLOADS[1], "pinned": pinned}
-        yield {"stage": 3, "offload": OFFLOADS[2], "pinned": pinned}
+        yield {"stage": 2, "nf4_base": True}

@@ -1,9 +1,10 @@
 """The arguments of `ds_xpu_report plan`, and its report."""
 
 import json
+import math
 import os
 import shlex
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from ds_xpu.commands.findings import Check, Report, UsageError
 from ds_xpu.planner import probes
 from ds_xpu.planner.config import ON_A_HOST_DEVICE
 from ds_xpu.planner.config.job import Job, add_job_arguments, job_of, on_this_machine
-from ds_xpu.planner.plan import chart, launch
+from ds_xpu.planner.plan import chart, launch, trl
 
 _USUAL_NAME = "ds_config.json"
 
@@ -28,7 +29,16 @@ def _add_arguments(parser: ArgumentParser) -> None:
     add_job_arguments(parser)
     add("--micro-batch", type=whole_number, default=1, help="sequences on each device (default 1)")
     add("--accumulation", type=whole_number, default=1, help="micro batches in a step (default 1)")
+    add("--link", type=_rate, metavar="GB/S", help="the rate of collectives between the cards")
+    add("--data", help="a file, a folder or a Hub name: print a `trl sft` command for it")
     add("--output", metavar="FILE", help="write the config here, instead of printing it")
+
+
+def _rate(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (rate := float(text.lower().removesuffix("gb/s"))) < math.inf:
+            return rate
+    raise ArgumentTypeError(f"{text!r} is not a number of GB/s above 0")
 
 
 def _run(arguments: Namespace) -> Report:
@@ -36,6 +46,10 @@ def _run(arguments: Namespace) -> Report:
     job, found = on_this_machine(job_of(arguments), arguments.timeout)
     if not job.device:
         raise UsageError("torch sees no Intel GPU here, so name one, as in --device b580")
+    if job.data:
+        trl.check(job)
+    rates = job.device.rates._replace(link=arguments.link or job.device.rates.link)
+    job = replace(job, device=job.device._replace(rates=rates))
     job = replace(job, gpus=job.gpus or (found or 1) * (job.nodes or 1))
     batch = {"micro_batch": arguments.micro_batch, "accumulation": arguments.accumulation}
     probe = Probe("plan", {"job": asdict(job), **batch}, ON_A_HOST_DEVICE, probes.__name__)
@@ -62,21 +76,28 @@ def _report(facts: dict[str, Any], job: Job, path: str | None) -> Report:
         return Report(checks, "", [], fields, drawings)
 
     trainer = launch.trainer_arguments(best, facts["config"], path or _USUAL_NAME)
-    start = shlex.join([*launch.launcher(job), "train.py"])
-    command = f"{start} {shlex.join(trainer)}"
-    # An option to a line, since a line that the terminal wrapped would spoil the paste.
-    lines = start + "".join(
-        (" \\\n   " if word.startswith("--") else "") + f" {shlex.quote(word)}" for word in trainer
-    )
+    words = [*launch.launcher(job), "train.py", *trainer]
+    if job.data:
+        words = trl.command(job, best, facts, path)
     fields |= {key: best[key] for key in ("peak_bytes", "host_bytes")}
-    fields |= {"command": command, "trainer_arguments": trainer}
-    saved = f"Wrote {path}."
-    if path is None:
-        saved = f"Save this as {_USUAL_NAME}, or use --output:\n{_as_text(facts['config'])}"
-    notes = "".join(f"\n- {note}" for note in launch.assumptions(best, facts["seq_len"]))
-    drawings.append(Text(f"{saved}\nThe plan takes for granted:{notes}"))
-    drawings.append(Text.assemble("Run it, with your script for train.py:\n  ", (lines, "cyan")))
+    fields |= {"command": shlex.join(words), "trainer_arguments": trainer}
+    saved = f"Wrote {path}.\n" if path else ""
+    if not job.data:
+        saved = (
+            saved or f"Save this as {_USUAL_NAME}, or use --output:\n{_as_text(facts['config'])}\n"
+        )
+        notes = "".join(f"\n- {note}" for note in launch.assumptions(best, facts["seq_len"]))
+        saved += f"The plan takes for granted:{notes}\n\n"
+    heading = "Run it:" if job.data else "Run it, with your script for train.py:"
+    drawings.append(Text.assemble(f"{saved}{heading}\n ", (_in_lines(words), "cyan")))
     return Report(checks, f"Train with {best['name']}.", [], fields, drawings)
+
+
+def _in_lines(words: list[str]) -> str:
+    """An option to a line, since a line that the terminal wrapped would spoil the paste."""
+    starts_a_line = [word.startswith("--") and "=" not in word for word in words]
+    pairs = zip(words, starts_a_line, strict=True)
+    return "".join((" \\\n    " if new else " ") + shlex.quote(word) for word, new in pairs)
 
 
 def _check_output(name: str, model: str) -> Path:

@@ -7,12 +7,12 @@ from ds_xpu.planner.config.job import Job
 
 def trainer_arguments(choice: dict[str, Any], config: dict[str, Any], path: str) -> list[str]:
     return [
-        *("--deepspeed", path, "--bf16"),
+        *("--deepspeed", path, "--bf16", "true"),
         *("--per_device_train_batch_size", str(config["train_micro_batch_size_per_gpu"])),
         *("--gradient_accumulation_steps", str(config["gradient_accumulation_steps"])),
         # Spelt out, since TRL turns it on by default and Trainer does not.
         *("--gradient_checkpointing", str(choice["checkpointing"]).lower()),
-        *(["--use_liger_kernel"] if choice["liger"] else []),
+        *(["--use_liger_kernel", "true"] if choice["liger"] else []),
     ]
 
 
@@ -23,6 +23,7 @@ def launcher(job: Job) -> list[str]:
 
 
 def assumptions(choice: dict[str, Any], seq_len: int) -> list[str]:
+    """For a script of the user's own."""
     rank = choice["lora_rank"]
     wanted = {
         f"Sequences have at most {seq_len} tokens (TRL's --max_length).": True,
@@ -31,5 +32,6 @@ def assumptions(choice: dict[str, Any], seq_len: int) -> list[str]:
         "Liger-Kernel is installed: pip install --no-deps liger-kernel": choice["liger"],
         f'The script adds adapters in bf16, with r={rank} and target_modules="all-linear".': rank,
         "The base is frozen as it loads, as examples/recipes/lora.py does it.": choice["int8_base"],
+        "The base is loaded in bitsandbytes' NF4, with double quantization.": choice["nf4_base"],
     }
     return [sentence for sentence, applies in wanted.items() if applies]

@@ -9,13 +9,18 @@ from ds_xpu.commands.findings import count, gib
 from ds_xpu.planner.config.parser import Parsed
 from ds_xpu.planner.config.trainer import fill_auto
 from ds_xpu.planner.memory.estimate import USABLE_SHARE, Estimate, estimate
+from ds_xpu.planner.memory.model import NF4_BITS
 from ds_xpu.planner.memory.trace import Model
 from ds_xpu.planner.plan.choices import Choice, Request, all_choices
+from ds_xpu.planner.plan.speed import Speed, speed
 from ds_xpu.zero.layout import layout_of
 from ds_xpu.zero.step.footprint import State
 from ds_xpu.zero.timeline import Timeline, Workload
 
 USUAL_LORA_RANK = 16
+# A choice must be faster by these shares to be worth each change to the numerics, and each of
+# Liger-Kernel, ZeRO-3 and offload, whose own costs the rates do not show.
+_PRICE_OF_A_CHANGE, _PRICE_OF_MORE_PARTS = 0.15, 0.05
 _LENGTHS = [1 << power for power in range(7, 20)]
 _CARDS_ON_A_NODE = 8
 _WHOLE_NODES = (12, 16, 24, *range(32, 4097, 16))
@@ -34,6 +39,7 @@ class Option:
             choice.checkpointing,
             choice.liger,
             choice.lora_rank,
+            base_bits=NF4_BITS if choice.nf4_base else None,
             has_flash=request.device.has_flash,
             padded=padded,
         )
@@ -50,6 +56,23 @@ class Option:
     @cached_property
     def estimate(self) -> Estimate:
         return estimate(self.timeline, self.layout, self._request.device.memory)
+
+    @cached_property
+    def speed(self) -> Speed:
+        return speed(self.timeline, self.layout, self._request.device.rates)
+
+    @property
+    def tokens_per_second(self) -> float:
+        request = self._request
+        tokens = request.gpus * request.micro_batch * request.accumulation * request.seq_len
+        return tokens / self.speed.seconds
+
+    @property
+    def cost(self) -> float:
+        choice = self.choice
+        parts = choice.liger + (choice.stage == 3) + bool(choice.offload)
+        price = _PRICE_OF_A_CHANGE * len(choice.numerics) + _PRICE_OF_MORE_PARTS * parts
+        return self.speed.seconds * (1 + price)
 
     @cached_property
     def host(self) -> int:
@@ -80,11 +103,15 @@ class Option:
 
 
 def options(request: Request, model: Model, only_frugal: bool = False) -> list[Option]:
-    """Fastest first."""
+    """The plainest first."""
     checkpointing = [model.can_checkpoint] if only_frugal else sorted({False, model.can_checkpoint})
     # Not always the leaner: its gradient for a wide head can outweigh the logits that it saves.
     liger = sorted({False, model.has_liger})
     choices = all_choices(request.gpus, request.job.lora_rank, checkpointing, liger)
+    if request.job.data:  # TRL freezes the base too late for ZeRO-3 to quantize it
+        choices = [each for each in choices if not each.int8_base]
+    if model.stored_bits:  # ZeRO-3 cannot partition another library's codes
+        choices = [each for each in choices if each.stage < 3 and not each.nf4_base]
     found = (Option(choice, request, model) for choice in choices)
     # Both are the fused step's. The stock one rounds bf16 masters to nearest, and hardly learns.
     return [

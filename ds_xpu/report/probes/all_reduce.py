@@ -35,7 +35,9 @@ def run() -> Iterator[Facts]:
         rows.append(
             {"bytes": tensor.nbytes, "microseconds": round(time * 1e6), "speed_gbps": speed}
         )
-    yield {"rows": rows, "step": "an averaging all-reduce"}
+    ranks = dist.get_world_size()
+    link = 2 * (ranks - 1) / ranks * tensor.nbytes / time / 1e9  # each rank sends that much
+    yield {"link": link, "rows": rows, "step": "an averaging all-reduce"}
 
     try:
         yield {"wrong_averages": _wrong_sizes(dist.ReduceOp.AVG, device, dist.get_world_size())}

@@ -7,6 +7,7 @@ from ds_xpu.report.checks.blame import known_fix
 from ds_xpu.report.machine import Machine, host_devices
 from ds_xpu.report.overview import overview
 from ds_xpu.report.selftest.collectives import check_averages, check_sharding, check_sums, run_ranks
+from ds_xpu.report.selftest.rates import measure_rates
 from ds_xpu.report.selftest.triton import try_triton
 from ds_xpu.runtime.programs import PROGRAMS
 
@@ -19,7 +20,13 @@ def selftest(machine: Machine, timeout: float) -> Report:
     report = overview(machine)
     kernels, ranks = Outcome({}), []
     if broken := report.first_failure:
-        ids = ("build.kernels", "selftest.kernels", *_COLLECTIVE_IDS, "selftest.triton")
+        ids = (
+            "build.kernels",
+            "selftest.kernels",
+            *_COLLECTIVE_IDS,
+            "selftest.rates",
+            "selftest.triton",
+        )
         checks = [Check(check_id, "skip", f"Waits on {broken.id}.") for check_id in ids]
     else:
         checks, kernels = _test_kernels(timeout)
@@ -28,6 +35,7 @@ def selftest(machine: Machine, timeout: float) -> Report:
             checks += [check_sums(ranks), check_sharding(ranks), check_averages(ranks)]
         else:
             checks += [Check(each, "skip", "There is only one device.") for each in _COLLECTIVE_IDS]
+        checks.append(measure_rates(ranks, timeout * _RANK_PATIENCE))
         checks.append(try_triton(machine, timeout * _KERNEL_PATIENCE))
 
     title = f"Kernels on device 0, on {kernels.facts.get('elements')} elements"

@@ -53,7 +53,9 @@ class Block:
         self.is_saved = False
         self.is_exposed = False  # the script may hold views too, and may read them at any time
         self._buffers: list[Tensor] = []
-        self._rows: dict[Any, Tensor] = {}
+        self._rows: dict[Any, Tensor] = {}  # each weight's room, with a row for each rank
+        self._wholes: dict[Any, Tensor] = {}  # the same, in the weight's shape
+        self._nothing = {param.dtype: param.data.new_empty(0) for param in params}
         self._shown: list[Any] = []
         self._versions: list[int] = []
         self._ready: Any = None
@@ -92,21 +94,25 @@ class Block:
         self._ready = None
         for param in self.params:
             if param.ds_status is not ZeroParamStatus.AVAILABLE:
-                whole = param.ds_tensor.data if self._is_its_partitions else self._rows[param]
-                param.data = whole.view(-1)[: param.ds_numel].view(param.ds_shape)
+                whole = self._wholes.get(param)
+                if whole is None:
+                    whole = param.ds_tensor.data[: param.ds_numel].view(param.ds_shape)
+                param.data = whole
                 param.ds_status = ZeroParamStatus.AVAILABLE
                 self._shown.append(param)
 
     def release(self) -> None:
+        if not self.is_filled:
+            return
         wait(self._ready)  # before its memory goes to another tensor
         for param in self._shown:
-            param.data = param.data.new_empty(0)
+            param.data = self._nothing[param.dtype]
             param.ds_status = ZeroParamStatus.NOT_AVAILABLE
         if self.is_saved and not self.is_exposed:
             for buffer in self._buffers:
                 buffer.untyped_storage().resize_(0)
         else:  # whoever still has a view keeps the memory
-            self._buffers, self._rows = [], {}
+            self._buffers, self._rows, self._wholes = [], {}, {}
         self._shown, self._ready = [], None
         self.is_filled = self.is_exposed = False
 
@@ -124,12 +130,13 @@ class Block:
             self._buffers.append(buffer)
             for param, start, size in zip(params, starts, sizes, strict=False):
                 self._rows[param] = buffer[start : start + size].view(ranks, size // ranks)
+                self._wholes[param] = buffer[start : start + param.ds_numel].view(param.ds_shape)
 
     def _gather(self, rows: dict[Any, Tensor], quantized: bool) -> None:
         wire = self._wire
         for index, cuts in enumerate(self._buckets):
-            pieces = [param.ds_tensor.data[start:stop] for param, start, stop in cuts]
-            outputs = [rows[param][:, start:stop] for param, start, stop in cuts]
+            pieces = [cut.of(cut.param.ds_tensor.data) for cut in cuts]
+            outputs = [cut.of(rows[cut.param]) for cut in cuts]
             if wire.ranks == 1:
                 for output, piece in zip(outputs, pieces, strict=True):
                     transfer(output[0], piece)

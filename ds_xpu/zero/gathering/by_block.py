@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
@@ -41,6 +42,9 @@ class ByBlock(upstream.StockGathering):
         super().__init__(*args, **kwargs)
 
     def setup_zero_stage3_hooks(self) -> None:
+        # DeepSpeed's slow `linear` lets a weight go by saving the parameter. Blocks need no help.
+        if torch.nn.functional.linear is zero3_linear_wrap:
+            torch.nn.functional.linear = torch._C._nn.linear
         limits = Limits.of(self._zero_config)
         found = list(find_blocks(self.module, limits.most_live, lambda param: param.ds_numel))
         largest = max(param.ds_numel for param in self.module.parameters())

@@ -47,9 +47,8 @@ class Passes:
     def reset(self) -> None:
         self._stack: list[_Frame] = []
         self._reached: _Frame | None = None
-        self._active: dict[
-            Block, bool
-        ] = {}  # held by the backward pass; True if for an outer frame
+        # The blocks that the backward pass holds, and whether for an outer frame.
+        self._active: dict[Block, bool] = {}
         self._arrived: dict[int, int] = {}  # by block, the gradients that are not yet reduced
         self._finished: set[Block] = set()
         self._expects_backward = False
@@ -195,3 +194,5 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
             yield from _tensors_in(each)
     elif hasattr(value, "__dataclass_fields__"):
         yield from _tensors_in(vars(value))
+    elif hasattr(value, "__dict__"):  # any other object may be large, or refer to itself
+        yield from (each for each in vars(value).values() if isinstance(each, Tensor))

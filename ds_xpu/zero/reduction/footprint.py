@@ -81,6 +81,9 @@ class Gradients:
             if passes.sums_in_fp32 or passes.reduction is not Reduction:
                 self._to_keep = 0
 
+    def reach(self, places: tuple[int, ...]) -> None:
+        """A bucket goes when it is full, wherever the pass is."""
+
     def add(self, place: int) -> None:
         self.buckets = self._bucket
         size = self._sizes[place] * self._passes.weight

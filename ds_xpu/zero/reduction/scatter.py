@@ -111,17 +111,13 @@ class Scatter:
         for param in self._params:
             self._take(param)
         self._send_in_order(only_complete=False)
+        self._send_tails()
         self._expected, self._sent, self._watched = None, 0, None
 
     def ask_if_late(self, readings: Readings) -> list[float]:
-        """Sends the tails. After `readings` are read, the list says if `send_late` is needed."""
-        for tail in self._tails:
-            if tail.span.width:
-                rows = self._tail_rows(tail.group)
-                self._reduce(tail, [[row] for row in rows], rows)
-        self._tail_sums.clear()
+        """After `readings` are read, the list says whether `send_late` is needed."""
         late: list[float] = []
-        is_late = any(bucket.grads for bucket in self._buckets)
+        is_late = bool(self._tail_sums) or any(bucket.grads for bucket in self._buckets)
         flag = torch.full((), float(is_late), device=self._wire.device)
         readings.ask(flag, late.extend, (self._wire.group,))
         self._wire.report_to(readings)
@@ -136,6 +132,7 @@ class Scatter:
         for bucket, count in zip(self._buckets, counts, strict=True):
             if count:
                 self._send(bucket)
+        self._send_tails()
         self._wire.verify()
 
     def _bucket(self, group: int, span: Span) -> _Bucket:
@@ -185,6 +182,13 @@ class Scatter:
                 return
             self._send(self._buckets[self._sent])
             self._sent += 1
+
+    def _send_tails(self) -> None:
+        for tail in self._tails:
+            if tail.span.width:
+                rows = self._tail_rows(tail.group)
+                self._reduce(tail, [[row] for row in rows], rows)
+        self._tail_sums.clear()
 
     def _send(self, bucket: _Bucket) -> None:
         grads, bucket.grads = bucket.grads, {}

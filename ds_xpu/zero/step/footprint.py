@@ -36,13 +36,17 @@ class State:
                 self.group = max(self.group, group)
 
         frozen_bytes = _BYTES_OF_INT8 if passes.int8_frozen else passes.weight
-        self.weights = self._share(self.trainable * passes.weight + self._frozen * frozen_bytes, 3)
+        frozen = (self._frozen - timeline.packed) * frozen_bytes + timeline.packed_bytes
+        self._whole_model = self.trainable * passes.weight + frozen
+        self.weights = self._share(self._whole_model, 3)
         self._is_flat = passes.stage > 0 or passes.weight < 4
         self.master = layout.master * self.partition if self._is_flat else 0
-        shares_weights = passes.stage == 3 or (passes.fused and layout.master == 2)
-        is_the_weight = (
-            shares_weights and layout.master == passes.weight and not passes.optimizer_offload
+        # An interleaved master is no run of the weights.
+        shares_weights = passes.stage == 3 or (
+            passes.fused and not passes.ours and layout.master == 2
         )
+        are_together = not passes.optimizer_offload or (passes.ours and bool(passes.weight_offload))
+        is_the_weight = shares_weights and layout.master == passes.weight and are_together
         self.optimizer = layout.moments * self.partition + (0 if is_the_weight else self.master)
         self.node_copy = 0.0
         if layout.node_copy_ranks > 1:
@@ -75,16 +79,20 @@ class State:
         """Bytes for a node."""
         # At stage 3 a node holds the whole model once: to load it, and to save it from rank 0.
         whole = self._passes.weight * (self.trainable + self._frozen)
-        once = whole if self._passes.stage == 3 else 0
+        once: float = whole if self._passes.stage == 3 else 0
+        if self._passes.ours and self._passes.optimizer_offload:  # in the gradients' memory
+            once = max(once - self._passes.accumulator * self.partition * ranks_on_the_node, 0)
         return round(self._host_of_a_rank() * ranks_on_the_node + once)
 
     def _host_of_a_rank(self) -> float:
         passes, layout = self._passes, self._layout
         # Only stage 3 can load a model in pieces.
-        loading = passes.weight * (self.trainable + self._frozen) if passes.stage < 3 else 0
+        loading = self._whole_model if passes.stage < 3 else 0
         weights = self.weights if passes.weight_offload == "cpu" else 0
         if not passes.optimizer_offload:
             return max(loading, weights)
+        if passes.ours:
+            return max(loading, weights + self.optimizer + passes.accumulator * self.partition)
         sums = self._pinned(passes.accumulator * self.partition)
         if passes.stage < 3:
             master_and_gradient = 2 * self._pinned(self.master)

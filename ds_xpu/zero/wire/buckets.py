@@ -23,7 +23,12 @@ class Cut(NamedTuple):
     start: int
     stop: int
 
+    def of(self, tensor: Tensor) -> Tensor:
+        """Along the last dimension. Most cuts are whole, and slicing takes the host's time."""
+        size = self.stop - self.start
+        return tensor if size == tensor.shape[-1] else tensor.narrow(-1, self.start, size)
+
 
 def pieces_of(row: list[Cut], grads: Mapping[Any, Tensor]) -> list[Piece]:
     """`grads` are flat. A parameter without one counts as zeros."""
-    return [grads[param][a:b] if param in grads else b - a for param, a, b in row]
+    return [cut.of(grads[cut.param]) if cut.param in grads else cut.stop - cut.start for cut in row]

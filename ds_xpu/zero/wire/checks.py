@@ -32,7 +32,7 @@ class Checks:
         self._numbers = torch.randint(most + 1, (count,), generator=random, device="cpu")
         self._tables: dict[Any, Tensor] = {}
         self._calls = 0
-        self._wrong: dict[str, Tensor] = {}
+        self._pairs: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def next_call(self, bucket: int) -> int:
         self._calls += 1
@@ -52,13 +52,14 @@ class Checks:
         return self.rows(call, dtype, self._adding)
 
     def compare(self, kind: str, found: Tensor, expected: Tensor) -> None:
-        differs = found != expected
-        self._wrong[kind] = differs | self._wrong[kind] if kind in self._wrong else differs
+        """Later, and all at once. `found` must not be a view, which would keep its bucket."""
+        self._pairs.setdefault(kind, []).append((found, expected))
 
     def report_to(self, readings: Readings) -> None:
         """Every rank then raises if any found a fault. This must be on the main stream."""
-        wrong, self._wrong = self._wrong, {}
-        for kind, differs in sorted(wrong.items()):
+        pairs, self._pairs = self._pairs, {}
+        for kind in sorted(pairs):
+            differs = torch.ne(*map(torch.cat, zip(*pairs[kind], strict=True)))
             problem = WRONG_COLLECTIVE.format(f"{'An' if kind[0] == 'a' else 'A'} {kind}")
             readings.ask(differs.any(), expecting([0], problem), (self._group,))
 

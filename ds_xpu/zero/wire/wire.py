@@ -49,9 +49,8 @@ class Wire:
             bucket.view(self.ranks, -1)[:, :size].mul_(scale)
         ours = self._empty(size + CHECK_SIZE, sent)
         self._send(dist.reduce_scatter_tensor, ours, bucket)
-        self._checks.compare(
-            "reduce-scatter", ours[size:], self._checks.sums(call, sent)[self.rank]
-        )
+        expected = self._checks.sums(call, sent)[self.rank]
+        self._checks.compare("reduce-scatter", ours[size:].clone(), expected)
         return ours[:size].to(kept) if sent == torch.float16 else ours[:size].to(kept).mul_(scale)
 
     def gather(self, name: int, pieces: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -110,7 +109,7 @@ class Wire:
         received = torch.empty_like(codes)
         self._send(dist.all_to_all_single, received, codes)
         expected = expected[self.rank].add(expected, alpha=1000)
-        self._checks.compare("all-to-all", received[:, -CHECK_SIZE:], expected)
+        self._checks.compare("all-to-all", received[:, -CHECK_SIZE:].clone(), expected)
         mean = self._empty((1, size), kept)
         codec.decode(received, mean, 8)
         return mean[0]
@@ -120,7 +119,7 @@ class Wire:
         ours[0, -CHECK_SIZE:] = expected[self.rank]
         everyone = ours.new_empty(self.ranks, ours.shape[1])
         self._send(dist.all_gather_into_tensor, everyone.view(-1), ours[0])
-        self._checks.compare("all-gather", everyone[:, -CHECK_SIZE:], expected)
+        self._checks.compare("all-gather", everyone[:, -CHECK_SIZE:].clone(), expected)
         return everyone
 
     def _send(self, collective: Callable[..., Any], output: Tensor, ours: Tensor) -> None:

@@ -51,9 +51,10 @@ def broken_triton():
     triton = MagicMock(spec=ModuleType, __spec__=MagicMock(), __version__="3.7.2")
     triton.jit = lambda function: MagicMock(**{"__getitem__.side_effect": RuntimeError("gcc")})
     triton.language = MagicMock()
+    parts = ("triton.language", "triton.language.extra", "triton.language.extra.libdevice")
     triton.next_power_of_2 = triton.cdiv = lambda *_: 8
     with (
-        patch.dict(sys.modules, {"triton": triton, "triton.language": triton.language}),
+        patch.dict(sys.modules, {"triton": triton} | dict.fromkeys(parts, triton.language)),
         patch("ds_xpu.triton_support.first_lack", lambda: None),
         patch("transformers.utils.is_triton_available", lambda: True),
         notices() as lines,

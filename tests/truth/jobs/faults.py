@@ -155,6 +155,7 @@ run_scenarios(
             for stage in range(4)
             for step in ("fused", "stock")
         },
+        **{f"extra, ZeRO-{stage}": partial(ranks_differ, "extra", stage) for stage in range(4)},
         "groups in another order": groups_in_another_order,
         **{f"skip, {name}": partial(skip_lines, config) for name, config in WRAPPERS.items()},
         **{

@@ -1,0 +1,38 @@
+"""The time of a whole step, from its arithmetic, its traffic and the machine's rates."""
+
+from typing import NamedTuple
+
+from ds_xpu.hardware.cards import Rates
+from ds_xpu.zero.layout import Layout
+from ds_xpu.zero.timeline import Timeline
+from ds_xpu.zero.traffic import traffic
+
+MATMUL_SHARE = 0.75  # of the passes' time; the rest goes to norms, activations and the loss
+
+
+class Speed(NamedTuple):
+    """Seconds of each part of a step, and the bytes that each rank sends in it."""
+
+    passes: float
+    wire: float
+    update: float
+    bytes_sent: float
+
+    @property
+    def seconds(self) -> float:
+        """On Intel's cards, collectives are not known to overlap with the model's kernels."""
+        return self.passes + self.wire + self.update
+
+
+def speed(timeline: Timeline, layout: Layout, rates: Rates) -> Speed:
+    passes, moved = layout.passes, traffic(timeline, layout)
+    computing = timeline.flops * passes.micro_batches / (rates.matmul * 1e12 * MATMUL_SHARE)
+    trained = sum(timeline.sizes[place] for place in timeline.trainable)
+    updated = trained / passes.ranks if passes.stage else trained
+    touched = 2 * (layout.master + layout.moments + passes.accumulator) + passes.weight
+    return Speed(
+        passes=max(computing, moved.fetched_in_passes / (rates.host * 1e9)),
+        wire=moved.sent / (rates.link * 1e9),
+        update=max(updated * touched / rates.memory, moved.fetched_in_step / rates.host) / 1e9,
+        bytes_sent=moved.sent,
+    )

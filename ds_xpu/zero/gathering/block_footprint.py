@@ -1,0 +1,116 @@
+"""The whole weights and gradients that `ByBlock` holds, as the passes go from block to block."""
+
+from collections import Counter
+from itertools import groupby
+
+from ds_xpu.zero.layout import PassSettings
+from ds_xpu.zero.reduction.scatter_footprint import bytes_while_sending
+from ds_xpu.zero.timeline import Timeline
+from ds_xpu.zero.wire.buckets import bucket_size
+
+
+class Blocks:
+    """Which block has each parameter, and which blocks stay whole between their uses."""
+
+    def __init__(self, timeline: Timeline, passes: PassSettings) -> None:
+        sizes, limits = timeline.sizes, passes.limits
+        alone = [[place] for place in range(len(sizes))]
+        found = timeline.blocks(passes.most_live) if timeline.blocks else alone
+        self.of = {place: number for number, places in enumerate(found) for place in places}
+        gathered = [size * (size > passes.persistence_threshold) for size in sizes]
+        self.sizes = [sum(gathered[place] for place in places) for places in found]
+        self.persistent = sum(sizes) - sum(gathered)
+
+        fetched = [each.parameters for each in timeline.events if each.event == "fetch"]
+        forward = fetched[: fetched.index(())] if () in fetched else fetched[: len(fetched) // 2]
+        order, self.turns = self._order(forward), self._order(fetched)
+        self.kept = limits.kept_for_backward(order, self.sizes)
+        shared = (block for block, uses in Counter(order).items() if uses > 1)
+        total = sum(self.sizes)
+        self.tied = {each for each in shared if limits.kept_between_uses(self.sizes[each], total)}
+        staying = self.kept | self.tied
+        twice = sum(self.sizes[block] for block in order if block not in staying)
+        self.gathered_in_both_passes = 2 * twice + sum(self.sizes[block] for block in staying)
+
+    def _order(self, fetched: list[tuple[int, ...]]) -> list[int]:
+        blocks = (self.of[places[0]] for places in fetched if places)
+        return [block for block, _ in groupby(block for block in blocks if self.sizes[block])]
+
+
+class BlockGathering:
+    """Its attributes are those of `footprint.Gathering`."""
+
+    def __init__(self, timeline: Timeline, passes: PassSettings) -> None:
+        self._blocks, self._passes = Blocks(timeline, passes), passes
+        self._bucket = bucket_size(passes.gather_bucket, max(timeline.sizes))
+        self._whole: set[int] = set()
+        self._turn, self._in_backward = -1, False
+
+    @property
+    def held(self) -> int:
+        return self._blocks.persistent + sum(self._blocks.sizes[block] for block in self._whole)
+
+    def fetch(self, places: tuple[int, ...]) -> int:
+        """Returns the elements of the buffers that the gather passes through."""
+        blocks, turns = self._blocks, self._blocks.turns
+        self._in_backward |= not places
+        if not places or not blocks.sizes[block := blocks.of[places[0]]]:
+            return 0
+        if self._turn >= 0 and block == turns[self._turn]:
+            return 0
+        if self._turn >= 0 and (last := turns[self._turn]) not in blocks.tied:
+            self._whole -= {last} if self._in_backward or last not in blocks.kept else set()
+        self._turn += 1
+        before, self._whole = self._whole, self._whole | {block}
+        ahead = next((each for each in turns[self._turn :] if each not in self._whole), None)
+        is_running = len(self._whole - blocks.kept - blocks.tied) > 1
+        if (
+            ahead is not None
+            and not is_running
+            and not (self._in_backward and block in blocks.kept)
+        ):
+            may = self._passes.limits.may_prefetch(blocks.sizes[block], blocks.sizes[ahead])
+            self._whole |= {ahead} if may else set()
+        ranks = self._passes.ranks
+        sent = min(max((blocks.sizes[b] for b in self._whole - before), default=0), self._bucket)
+        return sent + sent // ranks if ranks > 1 else 0
+
+    def release(self, places: tuple[int, ...]) -> None:
+        """A block goes only when the pass reaches the next."""
+
+    release_recomputed = drop_saved = release
+
+
+class BlockGradients:
+    """Its attributes are those of `reduction.footprint.Gradients`."""
+
+    def __init__(self, timeline: Timeline, passes: PassSettings) -> None:
+        self._blocks, self._sizes, self._passes = Blocks(timeline, passes), timeline.sizes, passes
+        trained = [timeline.sizes[place] for place in timeline.trainable]
+        self._bucket = bucket_size(passes.bucket, max(trained))
+        share = sum(trained) // passes.ranks * passes.accumulator
+        self.held = self.for_the_step = 0 if passes.optimizer_offload else share
+        self.buckets, self.spike = 0, (0, 0)
+        self._block, self._waiting, self._overlapped = -1, 0, 0
+
+    def reach(self, places: tuple[int, ...]) -> None:
+        if places and self._blocks.of[places[0]] != self._block:
+            self._block = self._blocks.of[places[0]]
+            self.finish()
+
+    def add(self, place: int) -> None:
+        self._waiting += self._sizes[place]
+        self.held += self._sizes[place] * self._passes.weight
+        self.spike = max(self.spike, (self.held, 0), key=sum)
+
+    def finish(self) -> None:
+        if not self._waiting:
+            return
+        passes, freed = self._passes, self._waiting
+        sending = bytes_while_sending(min(freed, self._bucket), passes)
+        self.spike = max(self.spike, (self.held, sending), key=sum)
+        if passes.optimizer_offload:  # its mean stays while it travels to the host
+            self.buckets = min(freed, 4 * self._bucket) // passes.ranks * passes.accumulator
+        if passes.overlap or passes.optimizer_offload or passes.weight_offload:
+            freed, self._overlapped = self._overlapped, freed
+        self.held, self._waiting = self.held - freed * passes.weight, 0

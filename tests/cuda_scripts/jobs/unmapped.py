@@ -1,0 +1,27 @@
+"""Ways to ask for CUDA, without the switch."""
+
+import io
+
+import torch
+
+from tests.rigs.worker import report
+
+saved = io.BytesIO()
+torch.save(torch.ones(1), saved)
+store = torch.distributed.HashStore()
+errors = []
+for ask in (
+    lambda: torch.ones(1).cuda(),
+    lambda: torch.ones(1, device="cuda"),
+    lambda: torch.nn.Linear(1, 1).to("cuda:0"),
+    lambda: torch.cuda.set_device(0),
+    torch.cuda.synchronize,
+    torch.cuda.Event,
+    lambda: torch.load(io.BytesIO(saved.getvalue()), map_location="cuda"),
+    lambda: torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1),
+):
+    try:
+        errors.append(repr(ask()))
+    except Exception as error:
+        errors.append(str(error))
+report({"errors": errors, "seen": [torch.cuda.is_available(), torch.device("cuda").type]})
