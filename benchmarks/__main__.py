@@ -22,6 +22,8 @@ _FAMILIES_OF_FIGURES = (
     "whole_step",
     "estimate",
     "sharding",
+    "slow_link",
+    "compression",
     "offload",
     "races",
 )

@@ -29,7 +29,7 @@ MODELS: dict[str, tuple[dict[str, Any], int, int | None]] = {
     "8.03B": ({"hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 14336}, 8192, 11),
 }
 WAYS = {
-    "3.61B": ("stock ZeRO-2", "FSDP2", "our ZeRO-2", "our ZeRO-3", "our lean ZeRO-3"),
+    "3.61B": ("stock ZeRO-2", "FSDP2", "our ZeRO-2", "our lean ZeRO-3"),
     "8.03B": ("our lean ZeRO-3",),
 }
 _WARM_UP, _STEPS = 2, 3

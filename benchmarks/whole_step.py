@@ -31,10 +31,10 @@ _WARM_UP, _STEPS = 3, 15
 _PHASES = ("forward", "backward", "engine.step()")
 
 
-def llama(device: torch.device, **changes: Any) -> torch.nn.Module:
+def llama(device: torch.device, seed: int = 0, **changes: Any) -> torch.nn.Module:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with device:
         shapes = LlamaConfig.from_dict(LLAMA | {"use_cache": False} | changes)
         return AutoModelForCausalLM.from_config(shapes, dtype=torch.bfloat16)

@@ -81,6 +81,10 @@ class AdamW(torch.optim.Optimizer):
         self._update()
         return loss
 
+    def new_state(self, master: torch.Tensor) -> dict[str, Any]:
+        """For offload, which finds room for the moments itself."""
+        return self._moments.fitted(master, {})
+
     @off_dispatcher
     def step_partition(self, group: dict[str, Any], partition: Partition) -> None:
         """For the fused ZeRO step: `step()` on one flat master, without its hooks."""

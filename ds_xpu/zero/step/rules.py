@@ -40,7 +40,7 @@ def prepare_own_step(optimizer: Any) -> None:
 
 def zero_moments(optimizer: Any, master: Tensor) -> dict[str, Any]:
     if isinstance(optimizer, OUR_OPTIMIZERS):
-        return optimizer._moments.fitted(master, {})
+        return optimizer.new_state(master)
     return _zeros(master, *TORCH_NAMES[: 1 if isinstance(optimizer, FusedLion) else 2])
 
 

@@ -69,9 +69,14 @@ def check_known_values(group: Any, dtypes: Iterable[torch.dtype], kinds: Iterabl
     if dist.get_world_size(group) == 1 or not moves_data():
         return
     device = current_device()
-    wrong = list(known_values.wrong_collectives(device, dtypes, _SIZES_AT_START, kinds, group))
-    if wrong:
-        cure = "`ds_xpu_report --selftest` tests the links."
-        if wrong[0].startswith(known_values.ALL_TO_ALL):
-            cure = "Only zero_quantized_gradients needs it: remove that key."
-        raise RuntimeError(f"On this machine, the {wrong[0]} returns wrong data. {cure}")
+    for kind in kinds:
+        wrong = list(known_values.wrong_collectives(device, dtypes, _SIZES_AT_START, [kind], group))
+        # One rank alone may get wrong data, and the others must not go on without it.
+        finders = torch.tensor(float(bool(wrong)), device=device)
+        torch.distributed.all_reduce(finders, group=group)
+        if wrong or finders.item():
+            cure = "`ds_xpu_report --selftest` tests the links."
+            if kind == known_values.ALL_TO_ALL:
+                cure = "Only zero_quantized_gradients needs it: remove that key."
+            what = wrong[0] if wrong else kind
+            raise RuntimeError(f"On this machine, the {what} returns wrong data. {cure}")

@@ -127,21 +127,19 @@ def lying(method, fault, at):
 
 
 def faulty_step(stage, method, fault, zero=None):
-    engine = start(stage, zero)
+    """The error, and whether the masters are those of as many steps without a fault."""
+    engine, clean = start(stage, zero), start(stage, zero)
     step(engine, 0)
-
-    def masters():
-        return torch.cat([safe_get_full_fp32_param(p).flatten() for p in engine.parameters()])
-
-    before = masters()
     try:
         with lying(method, fault, at=2):
-            step(engine, 1)
-            before = masters()  # below ZeRO-3, weights are gathered after the update
-            step(engine, 2)
+            for seed in (1, 2):
+                step(engine, seed)
     except RuntimeError as error:
         engine.zero_grad()
-        return {"error": str(error), "changed": not torch.equal(masters(), before)}
+        for seed in range(engine.global_steps):
+            step(clean, seed)
+        found, wanted = (map(safe_get_full_fp32_param, e.parameters()) for e in (engine, clean))
+        return {"error": str(error), "changed": not all(map(torch.equal, found, wanted))}
 
 
 def faulty_start(method, zero=None):
@@ -162,7 +160,8 @@ def generation():
         for turn in range(2):
             ids = prompts(turn + dist.get_rank(), padding=0)["input_ids"].to(engine.device)
             ids = engine.module.eval().generate(ids, min_new_tokens=3, max_new_tokens=3)
-            engine.backward(engine.train()(ids, labels=ids, use_cache=False).loss)
+            engine.train()
+            engine.backward(engine(ids, labels=ids, use_cache=False).loss)
             engine.step()
         found.append(ids.tolist())
         engine.destroy()
