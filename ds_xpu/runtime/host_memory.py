@@ -9,6 +9,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -27,6 +28,8 @@ def host_empty(size: int, dtype: torch.dtype, device: torch.device, pinned: bool
     """For copies to and from `device`."""
     pages = -(-max(size * dtype.itemsize, 1) // mmap.PAGESIZE)
     memory = _Mapping(-1, pages * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # where the kernel has them, large pages fill and pin far sooner
+        memory.madvise(mmap.MADV_HUGEPAGE)
     tensor = torch.frombuffer(memory, dtype=dtype, count=max(size, 1))
     start, ranges = tensor.data_ptr(), []
     if pinned and device.type != "cpu":

@@ -73,15 +73,25 @@ class Stage3Blocks(Stage3):
         grads = {}
         for param in self.parameter_offload.reduced_with[number]:
             if param.grad is not None and self.get_param_id(param) in self.grad_position:
-                grads[param], param.grad = param.grad.detach().reshape(-1), None
+                grads[param], param.grad = param.grad.detach().contiguous(), None
 
         def work() -> None:
             for index, (cuts, rows) in enumerate(self._buckets[number]):
-                name, (_, sent, kept) = hash((number, index)), self._types_of(cuts[0].param)
-                mean = self.wire.average(name, [pieces_of(row, grads) for row in rows], sent, kept)
+                name = hash((number, index))
+                mean = self._average(name, cuts, rows, grads)
                 self.sums.add(name, [cut.of(self._sum_of(cut.param)) for cut in cuts], mean)
 
         self.wire.lane.run(work, grads)
+
+    def _average(self, name: int, cuts: list[Cut], rows: list[list[Cut]], grads: Any) -> Tensor:
+        wire, (_, sent, kept) = self.wire, self._types_of(cuts[0].param)
+        are_even = all(cut.param in grads and cut.param.ds_numel % wire.ranks == 0 for cut in cuts)
+        if are_even and wire.ranks > 1 and not wire.quantizes_gradients:
+            # The usual case, which spares the host a view for every rank.
+            columns = [cut.of(grads[cut.param].reshape(wire.ranks, -1)) for cut in cuts]
+            return wire.average_columns(name, columns, sent, kept)
+        flat = {cut.param: grads[cut.param].reshape(-1) for cut in cuts if cut.param in grads}
+        return wire.average(name, [pieces_of(row, flat) for row in rows], sent, kept)
 
     def reduce_ready_partitions_and_remove_grads(self, param: Any) -> None:
         """`coalesce_grad_reduction` ends with this, and then with the epilogue."""

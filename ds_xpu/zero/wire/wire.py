@@ -17,6 +17,11 @@ from ds_xpu.zero.wire.checks import CHECK_SIZE, Checks
 from ds_xpu.zero.wire.lane import Lane
 
 _TIMER = "ds_xpu_collectives"
+# DeepSpeed's wrappers take longer than the call itself. Older torch lacks these names.
+_DIRECT = {
+    dist.all_gather_into_tensor: getattr(torch.distributed, "all_gather_single", None),
+    dist.reduce_scatter_tensor: getattr(torch.distributed, "reduce_scatter_single", None),
+}
 
 
 class Wire:
@@ -41,17 +46,15 @@ class Wire:
         if self.quantizes_gradients:
             return self._average_codes(call, rows, size, kept)
         checked = zip(rows, self._checks.terms(call, sent), strict=True)
-        bucket = joined(
-            list(chain(*([*row, check] for row, check in checked))), self._empty(0, sent)
-        )
-        scale = 1 / self.ranks
-        if sent == torch.float16:  # whose sum could overflow where its mean does not
-            bucket.view(self.ranks, -1)[:, :size].mul_(scale)
-        ours = self._empty(size + CHECK_SIZE, sent)
-        self._send(dist.reduce_scatter_tensor, ours, bucket)
-        expected = self._checks.sums(call, sent)[self.rank]
-        self._checks.compare("reduce-scatter", ours[size:].clone(), expected)
-        return ours[:size].to(kept) if sent == torch.float16 else ours[:size].to(kept).mul_(scale)
+        pieces = list(chain(*([*row, check] for row, check in checked)))
+        return self._average_bucket(call, joined(pieces, self._empty(0, sent)), size, kept)
+
+    def average_columns(self, name: int, columns: list[Tensor], sent: Any, kept: Any) -> Tensor:
+        """As `average`, uncompressed, from tensors that each have a row for every rank."""
+        call, size = self._checks.next_call(name), sum(each.shape[1] for each in columns)
+        bucket = self._empty((self.ranks, size + CHECK_SIZE), sent)
+        torch.cat([*columns, self._checks.terms(call, sent).contiguous()], dim=1, out=bucket)
+        return self._average_bucket(call, bucket.view(-1), size, kept)
 
     def gather(self, name: int, pieces: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Each output has a row for every rank's piece. The pieces have one type."""
@@ -98,6 +101,16 @@ class Wire:
                 f"this step sent {sent:,.3f} MB, in {self._timer.elapsed():.2f} ms of collectives."
             )
 
+    def _average_bucket(self, call: int, bucket: Tensor, size: int, kept: torch.dtype) -> Tensor:
+        scale, sent = 1 / self.ranks, bucket.dtype
+        if sent == torch.float16:  # whose sum could overflow where its mean does not
+            bucket.view(self.ranks, -1)[:, :size].mul_(scale)
+        ours = self._empty(size + CHECK_SIZE, sent)
+        self._send(dist.reduce_scatter_tensor, ours, bucket)
+        expected = self._checks.sums(call, sent)[self.rank]
+        self._checks.compare("reduce-scatter", ours[size:].clone(), expected)
+        return ours[:size].to(kept) if sent == torch.float16 else ours[:size].to(kept).mul_(scale)
+
     def _average_codes(
         self, call: int, rows: Sequence[Sequence[Piece]], size: int, kept: torch.dtype
     ) -> Tensor:
@@ -124,6 +137,8 @@ class Wire:
 
     def _send(self, collective: Callable[..., Any], output: Tensor, ours: Tensor) -> None:
         self.bytes_sent += max(output.nbytes, ours.nbytes) // self.ranks * (self.ranks - 1)
+        if not dist.comms_logger.enabled:
+            collective = _DIRECT.get(collective) or collective
         if self._timer:
             self._timer.start()
         collective(output, ours, group=self.group)
