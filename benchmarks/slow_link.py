@@ -31,7 +31,7 @@ from ds_xpu.planner.plan.speed import MATMUL_SHARE, speed
 from ds_xpu.zero.layout import layout_of
 from ds_xpu.zero.timeline import Workload
 
-RANKS, MICRO_BATCHES, TOKENS, SHARE_ON_THE_LINK = 4, 4, 256, 0.6
+RANKS, MICRO_BATCHES, TOKENS, SHARE_ON_THE_LINK = 4, 4, 32, 0.6
 SHAPES = {
     "vocab_size": 2048,
     "hidden_size": 256,
