@@ -99,6 +99,9 @@ class Stage12Scattered(Stage12):
         return self.scatter.ask_if_late(readings) if was_new else []
 
     def _read_norm(self) -> GradientNorm:
+        if not (self.check_grad_overflow or self.compute_grad_norm):
+            self.readings.read()
+            return GradientNorm(0.0, False)
         total = self.scatter.sums.square_sums(list(self.scatter.shares.values()))
         return read_sums(self.readings, {(self.dp_process_group,): total})
 

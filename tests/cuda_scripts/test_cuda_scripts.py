@@ -11,7 +11,8 @@ MAPPED = {"device": "xpu", "env": {"DS_XPU_MAP_CUDA": "1"}}
 IDIOMS = [
     *("spellings", "questions", "libraries_get_the_truth", "memory_streams_and_seeds"),
     *("mixed_precision", "files", "compilers", "profiler", "what_cannot_be_mapped"),
-    *("transformers_settings", "visible_devices"),
+    *("transformers_settings", "visible_devices", "defaults", "loaders", "data_parallel"),
+    *("optimizers", "lightning"),
 ]
 
 

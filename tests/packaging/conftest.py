@@ -22,10 +22,10 @@ class Venv:
         venv.create(path, symlinks=True)
         self.packages = Path(sysconfig.get_path("purelib", vars={"base": path}))
         (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
-        # DeepSpeed starts the ranks with whichever interpreter runs this script.
-        launcher = path / "bin/deepspeed"
-        launcher.write_text(f"#!/usr/bin/env python\n{(BIN / 'deepspeed').read_text()}")
-        launcher.chmod(0o755)
+        for name in ("deepspeed", "trl"):  # each starts its ranks with its own interpreter
+            launcher = path / "bin" / name
+            launcher.write_text(f"#!/usr/bin/env python\n{(BIN / name).read_text()}")
+            launcher.chmod(0o755)
 
     def run(self, *command, device="host", devices=2, check=True, **variables):
         """Runs outside any checkout, with no way to download. A variable set to None is unset."""

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.rigs.launch import launch
+from tests.rigs.tools import REPO
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +27,7 @@ RECIPES = {
 SMALL = ["--model=base", f"--max_steps={STEPS}", "--max_length=32", "--logging_steps=1"]
 
 
-def save_base(folder, width=64, layers=1):
+def save_base(folder, width=64, layers=1, family="llama", **settings):
     import tokenizers
     import transformers
 
@@ -40,7 +41,8 @@ def save_base(folder, width=64, layers=1):
         "{% if add_generation_prompt %}assistant {% endif %}"
     )
     tokenizer.save_pretrained(folder / "base")
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        family,
         vocab_size=len(words),
         hidden_size=width,
         intermediate_size=2 * width,
@@ -48,9 +50,10 @@ def save_base(folder, width=64, layers=1):
         num_attention_heads=2,
         initializer_range=0.1,
         eos_token_id=0,
+        **settings,
     )
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(config).bfloat16()
+    model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
     model.save_pretrained(folder / "base")
     return model.num_parameters()
 
@@ -62,6 +65,7 @@ def folder(tmp_path_factory):
     chat = [{"role": "user", "content": PROMPT}, {"role": "assistant", "content": ANSWER}]
     samples = {
         "data.txt": f"{PROMPT} {ANSWER}\n",
+        "alpaca.jsonl": json.dumps({"instruction": PROMPT, "input": "", "output": ANSWER}),
         "pairs.jsonl": json.dumps({"prompt": PROMPT, "completion": f" {ANSWER}"}),
         "chats.jsonl": json.dumps({"messages": chat}),
     }
@@ -206,3 +210,37 @@ def test_deepspeed_linear_quantizes_a_copy_that_moves_to_the_device(request, run
     for dtype, error in request.getfixturevalue(runs).scenario("move"):
         assert dtype == "torch.uint8"
         assert 0 < error < 0.04
+
+
+@pytest.fixture(scope="module")
+def small_card_run(folder):
+    """The model's state is larger than the card."""
+    weights = save_base(folder / "deep", width=128, layers=12)
+    train = ["full", "--data=alpaca.jsonl", "--learning_rate=3e-3", *SMALL, "--model=deep/base"]
+    train += ["--output_dir=offloaded", f"--save_steps={SAVED_AT}"]
+    plan = {
+        "trains": train,
+        "is cut short": ["remove", f"offloaded/checkpoint-{STEPS}"],
+        "resumes": [*train, "--resume"],
+        "generates": ["generate", "offloaded", PROMPT, "--chat"],
+    }
+    machine = {"device": "simulated", "ranks": 1, "memory": 4 * weights}
+    return launch(JOB, json.dumps(plan), cwd=folder, env=ENVIRONMENT, **machine)
+
+
+def test_the_full_recipe_offloads_a_model_that_the_card_cannot_hold(small_card_run):
+    (whole,), (resumed,) = map(small_card_run.scenario, ("trains", "resumes"))
+    assert whole["wrapper"] == "Stage3Offloaded" and whole["held_out"] < 0.2
+    assert (resumed["steps_taken"], resumed["losses"]) == (STEPS - SAVED_AT, whole["losses"])
+    assert small_card_run.scenario("generates")[0].strip() == ANSWER
+
+
+def test_a_mixture_of_experts_trains_at_zero_2_and_3(folder):
+    save_base(folder / "experts", family="mixtral", num_local_experts=4, num_key_value_heads=2)
+    train = [*RECIPES["full"], *SMALL, "--model=experts/base"]
+    offload = f"--deepspeed={REPO / 'examples/recipes/full_offload.json'}"
+    plan = {"2": [*train, "--output_dir=moe-2"], "3": [*train, "--output_dir=moe-3", offload]}
+    run = launch(JOB, json.dumps(plan), device="xpu", cwd=folder, env=ENVIRONMENT)
+    found = [run.scenario(stage)[0] for stage in plan]
+    assert [each["wrapper"] for each in found] == ["Stage12Scattered", "Stage3Offloaded"]
+    assert all(each["losses"][0] > 1.5 and each["held_out"] < 0.2 for each in found)

@@ -74,8 +74,53 @@ def test_other_kinds_of_model_are_traced(tmp_path, family):
 
 
 def test_a_big_card_gets_the_plainest_config(llama):
-    result = planned(llama, device("max1100"), gpus=4)
+    result = planned(llama, linked("max1100", 100), gpus=4)
     assert (result["best"]["name"], result["warnings"]) == ("ZeRO-1", {})
+
+
+def linked(name, link):
+    card = device(name)
+    return card._replace(rates=card.rates._replace(link=link))
+
+
+def test_a_slow_link_slows_the_plan_and_compression_is_offered(llama):
+    fast, slow = (planned(llama, linked("max1100", link), gpus=4) for link in (100, 1))
+    assert slow["best"]["tokens_per_second"] < fast["best"]["tokens_per_second"] / 4
+    assert slow["best"]["bytes_sent"] / slow["parameters"] == pytest.approx(3, rel=0.02)
+    assert "zero_quantized_gradients" in slow["warnings"]["plan.speed"]["fix"]
+    assert "zero_quantized_gradients" not in slow["config"]["zero_optimization"]
+
+
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    sizes |= {"tie_word_embeddings": False}
+    return peaks.save_model(tmp_path_factory.mktemp("models"), "llama", **LLAMA_1B | sizes)
+
+
+def test_an_8b_model_fits_one_b580_by_offload_and_64_gb(llama_8b):
+    best = planned(llama_8b, device("b580"), host_gib=62)["best"]
+    assert best["offload"] == "optimizer and weights" and best["moments_8bit"]
+    assert not planned(llama_8b, device("b580"), host_gib=48)["best"]
+
+
+def test_with_little_ram_lora_gets_a_4_bit_base(llama_8b):
+    best = planned(llama_8b, device("b580"), 1024, host_gib=16, lora_rank=16)["best"]
+    assert best["nf4_base"] and best["peak_bytes"] < 8e9 * 1.3
+
+
+def test_a_models_own_quantization_is_honoured(llama, tmp_path):
+    stored = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+    quantized = peaks.save_model(tmp_path, "llama", **LLAMA_1B | stored)
+    plain, small = (planned(each, device("b60"), 64, lora_rank=8) for each in (llama, quantized))
+    assert small["best"]["peak_bytes"] < 0.6 * plain["best"]["peak_bytes"]
+    assert not any(each["stage"] == 3 or each["nf4_base"] for each in small["choices"])
+
+
+def test_it_says_that_images_are_not_counted(tmp_path):
+    parts = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2}
+    model = peaks.save_model(tmp_path, "llava", text_config=parts, vision_config=parts)
+    assert "plan.images" in planned(model, device("b580"), 64)["warnings"]
 
 
 def test_the_plan_is_the_best_choice_that_fits(llama):
@@ -167,6 +212,8 @@ def test_several_nodes_are_launched_from_a_hostfile():
         ("--device b580 --output /no/such/folder/x.json", "folder that exists"),
         ("--device b580 --output {model}", "overwrite the model"),
         ("--device 0", "number of GiB"),
+        ("--device b580 --link 0", "GB/s above 0"),
+        ("--device b580 --data me/data", "not its config.json"),
         ("--device b580 --host-ram nan", "number of GiB"),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 
 from ds_xpu import settings
 from ds_xpu.commands.children import Outcome
+from ds_xpu.hardware import measured
 from ds_xpu.report.build import build_kernels
 from ds_xpu.report.selftest import check_kernels
 from ds_xpu.report.selftest.collectives import check_sharding, check_sums, run_ranks
@@ -29,6 +30,9 @@ def test_selftest_runs_every_gpu_kernel_and_an_all_reduce(monkeypatch, run_json)
     assert checks["selftest.all-reduce"]["status"] == ("ok" if ranks > 1 else "skip")
     assert checks["selftest.sharding"]["status"] == ("ok" if ranks > 1 else "skip")
     assert len(document["all_reduce"]) == (3 if ranks > 1 else 0)
+    rates = measured.load()
+    assert rates.keys() == {"matmul", "host", *["link"] * (ranks > 1)} and min(rates.values()) > 0
+    assert f"{rates['matmul']:.3g} TFLOPS" in checks["selftest.rates"]["summary"]
 
 
 @pytest.mark.parametrize("damage", [0.01, float("nan")])

@@ -35,7 +35,8 @@ def install() -> None:
                 unimplemented(
                     gb_type="Mapped CUDA call", context=name, explanation=reason, hints=[]
                 )
-            self.stack[-1] = VariableTracker.build(self, torch.xpu, self.import_source("torch.xpu"))
+            source = self.import_source(torch.xpu.__name__)
+            self.stack[-1] = VariableTracker.build(self, torch.xpu, source)
         return stock(self, name)
 
     translator._load_attr = load_attribute

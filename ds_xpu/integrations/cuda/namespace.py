@@ -1,4 +1,4 @@
-"""`torch.cuda`, as the user's code sees it."""
+"""`torch.cuda` and the other modules that speak of CUDA, as the user's code sees them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,11 +6,13 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 
 from ds_xpu.integrations.cuda.callers import note, user_asks
 
 # Scripts ask in order to choose bf16 and fused attention, which came with this generation.
 _CAPABILITY = (8, 0)
+_CUDA_VERSION, _NCCL_VERSION = "12.8", (2, 27, 0)
 # What torch.xpu has under the same name, but must not stand in for torch.cuda's.
 _KEPT = ("torch", "memory", "random", "streams", "graphs")
 
@@ -83,15 +85,25 @@ def _stand_ins() -> dict[str, Any]:
 STAND_INS = _stand_ins()
 
 
-class _Mapped(ModuleType):
-    def __getattribute__(self, name: str) -> Any:
-        if name in STAND_INS and user_asks():
-            note(f"torch.cuda.{name}")
-            return STAND_INS[name]
-        return super().__getattribute__(name)
+def _answer(module: ModuleType, answers: dict[str, Any]) -> None:
+    stock: Any = type(module)
+
+    class Mapped(stock):
+        def __getattribute__(self, name: str) -> Any:
+            if name in answers and user_asks():
+                note(f"{self.__name__}.{name}")
+                return answers[name]
+            return super().__getattribute__(name)
+
+    module.__class__ = Mapped
 
 
 def install() -> None:
     cuda = torch.cuda
     for module in (cuda, cuda.memory, cuda.random, cuda.streams):
-        module.__class__ = _Mapped
+        _answer(module, STAND_INS)
+    # Scripts turn bf16 and autocast off, and say nothing, where these are missing or old.
+    _answer(torch.version, {"cuda": _CUDA_VERSION})
+    _answer(cuda.nccl, {"version": lambda: _NCCL_VERSION})
+    _answer(torch.backends.cuda, {"is_built": torch.xpu.is_available})
+    _answer(torch.backends.cudnn, {"is_available": torch.xpu.is_available})

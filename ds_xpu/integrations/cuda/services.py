@@ -10,12 +10,16 @@ import torch.distributed as dist
 
 from ds_xpu.integrations.cuda.callers import note, user_asks
 from ds_xpu.integrations.cuda.devices import taking_devices, to_xpu
+from ds_xpu.integrations.data_parallel import DataParallel
 
 
 def install() -> None:
     _map_precision()
     _map_process_groups()
     _map_profiler()
+    _map_default_type()
+    for method in ("scatter", "replicate", "parallel_apply", "gather", "_device"):
+        setattr(torch.nn.DataParallel, method, getattr(DataParallel, method))
     # Before torch's own entry for CUDA, whose priority is 20.
     torch.serialization.register_package(19, lambda storage: None, _restore)
     torch.get_device_module = taking_devices(torch.get_device_module, position=0)
@@ -30,6 +34,23 @@ def _restore(storage: Any, location: str) -> Any:
         if mapped == location
         else torch.serialization.default_restore_location(storage, mapped)
     )
+
+
+def _map_default_type() -> None:
+    stock = torch.set_default_tensor_type
+
+    def set_default_tensor_type(t: Any, /) -> None:
+        is_named = isinstance(t, str) and t.startswith("torch.cuda.")
+        kind = getattr(torch.cuda, t.removeprefix("torch.cuda.")) if is_named else t
+        if getattr(kind, "is_cuda", False):
+            note("the default tensor type")
+            torch.set_default_dtype(kind.dtype)
+            torch.set_default_device("xpu")
+        else:
+            stock(kind)
+            torch.set_default_device(None)
+
+    torch.set_default_tensor_type = set_default_tensor_type
 
 
 def _map_precision() -> None:

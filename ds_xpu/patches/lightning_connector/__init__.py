@@ -5,7 +5,8 @@ from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
-from ds_xpu import activation
+from ds_xpu import activation, settings
+from ds_xpu.integrations.cuda import SWITCH
 from ds_xpu.patches import Patch
 
 _METHOD = "_set_parallel_devices_and_init_accelerator"  # the last step before the strategy's
@@ -31,6 +32,18 @@ def _wrap(package: str, connector_name: str) -> None:
     for choice in _CHOICES:
         choose = partial(_xpu_or, getattr(connector_class, choice), package)
         setattr(connector_class, choice, staticmethod(choose))
+    if settings.flag(SWITCH):
+        connector_class.__init__ = _taking_cuda(connector_class.__init__)
+
+
+def _taking_cuda(stock: Callable[..., None]) -> Callable[..., None]:
+    @wraps(stock)
+    def init(connector: Any, *args: Any, **options: Any) -> None:
+        if options.get("accelerator") == "cuda":
+            options["accelerator"] = "gpu"
+        stock(connector, *args, **options)
+
+    return init
 
 
 def _xpu_or(stock: Callable[[], str], package: str) -> str:

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
 from torch.cuda import current_device, device_count, is_available
 
@@ -56,6 +57,48 @@ def questions():
     assert torch.cuda.get_device_capability()[0] == torch.cuda.get_device_properties(0).major >= 8
     assert torch.cuda.get_device_properties(device).total_memory and torch.cuda.get_device_name(0)
     assert torch.cuda.is_bf16_supported() and dist.is_nccl_available()
+    assert float(torch.version.cuda) >= 11 and torch.cuda.nccl.version() >= (2, 10)
+    assert torch.backends.cudnn.is_available() and torch.backends.cuda.is_built()
+
+
+def defaults():
+    torch.set_default_device("cuda")
+    assert torch.ones(1).is_xpu and nn.Linear(1, 1).weight.is_cuda
+    for kind in (torch.cuda.HalfTensor, "torch.cuda.HalfTensor"):
+        torch.set_default_tensor_type(torch.FloatTensor)
+        assert torch.ones(1).is_cpu
+        torch.set_default_tensor_type(kind)
+        assert torch.ones(1).is_xpu and torch.ones(1).dtype == torch.half
+    torch.set_default_tensor_type(torch.FloatTensor)
+
+
+def loaders():
+    rows = torch.utils.data.TensorDataset(torch.ones(4, 2))
+    for options in ({}, {"pin_memory_device": "cuda"}, {"num_workers": 1}):
+        (batch,) = next(iter(torch.utils.data.DataLoader(rows, pin_memory=True, **options)))
+        assert batch.is_pinned() and batch.cuda(non_blocking=True).is_xpu
+
+
+def data_parallel():
+    layer, x = nn.Linear(2, 2).cuda(), torch.rand(4, 2).cuda()
+    torch.testing.assert_close(nn.DataParallel(layer, device_ids=[0, 1])(x), layer(x))
+    assert b"ds_xpu" not in pickle.dumps(nn.DataParallel(layer))
+
+
+def optimizers():
+    for options in ({"fused": True}, {"foreach": True}):
+        weight = nn.Parameter(torch.ones(2, device="cuda"))
+        optimizer, scaler = torch.optim.AdamW([weight], 0.1, **options), torch.cuda.amp.GradScaler()
+        scaler.scale(weight.sum()).backward()
+        scaler.step(optimizer)
+        assert weight.max() < 0.95
+
+
+def lightning():
+    from lightning import Fabric, Trainer
+
+    for kind in (Fabric, Trainer):
+        assert kind(accelerator="cuda", devices=1).strategy.root_device == torch.device("xpu:0")
 
 
 def libraries_get_the_truth():
@@ -161,6 +204,10 @@ def transformers_settings():
     ids = torch.tensor([[1, 2, 3, 4]], device="cuda")
     assert model.config._attn_implementation == "sdpa"
     assert model(ids, position_ids=ids - 1).logits.is_xpu
+    model.save_pretrained("model")
+    for place in ("cuda", "cuda:1", {"": "cuda:1"}, {"": 1}, "auto"):
+        assert type(model).from_pretrained("model", device_map=place).lm_head.weight.is_xpu
+    assert all(x.is_xpu for x in load_file("model/model.safetensors", device="cuda:0").values())
     for part in (model, model.model):
         with pytest.raises(ValueError, match="across their borders"):
             part(ids, position_ids=(ids - 1) % 2)
@@ -177,6 +224,11 @@ def visible_devices():
 SCENARIOS = [
     spellings,
     questions,
+    defaults,
+    loaders,
+    data_parallel,
+    optimizers,
+    lightning,
     libraries_get_the_truth,
     memory_streams_and_seeds,
     mixed_precision,

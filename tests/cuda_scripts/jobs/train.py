@@ -6,6 +6,8 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import distribute_tensor
 
 from tests.rigs.worker import report
 
@@ -33,6 +35,9 @@ for _ in range(5):
     losses.append(engine(x).square().mean())
     engine.backward(losses[-1])
     engine.step()
+deepspeed.init_distributed("nccl")
+mesh = init_device_mesh("cuda", (dist.get_world_size(),))
+assert distribute_tensor(torch.ones(4), mesh).to_local().is_xpu
 report(
     {
         "backend": dist.get_backend(dist.new_group(backend="nccl")),

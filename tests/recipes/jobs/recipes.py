@@ -46,6 +46,7 @@ def summary(finished, launches_before):
     result = seen | {
         "losses": [entry["loss"] for entry in history if "loss" in entry],
         "held_out": history[-1].get("eval_loss"),
+        "wrapper": type(finished.model_wrapped.optimizer).__name__,
         "kernels": launch_counts() - launches_before,
         "frozen_bytes": sum(getattr(p, "ds_tensor", p).nbytes for p in frozen),
     }

@@ -45,6 +45,12 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     )[0]
 
 
+def _histogram(values, bins=100, min=0, max=0):
+    """A GPU counts integers too, as Transformers' experts need. The CPU's kernel does not."""
+    exact = values.cpu() if values.is_floating_point() else values.cpu().double()
+    return torch.histc(exact, bins, min, max).to(values.dtype).to(values.device)
+
+
 BINDINGS = {
     "init": devices.start_runtime,
     "getDeviceCount": lambda: len(devices.visible_cards()),
@@ -85,6 +91,7 @@ def install():
 
     for key in ("XPU", "AutogradXPU"):
         _aten.impl("scaled_dot_product_attention", _attention, key)
+    _aten.impl("histc", _histogram, "XPU")
     dist.distributed_c10d._XCCL_AVAILABLE = True
     dist.distributed_c10d.ProcessGroupXCCL = ProcessGroupXCCL
     accept_any_shape()  # XCCL looks only at the number of elements
