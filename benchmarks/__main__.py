@@ -26,6 +26,7 @@ _FAMILIES_OF_FIGURES = (
     "compression",
     "offload",
     "races",
+    "mapping",
 )
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

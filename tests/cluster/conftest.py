@@ -30,7 +30,8 @@ def build_with_oneccl(source, library_name, folder):
     ]
     program = folder / Path(source).stem
     search = ":".join(map(str, [prefix / "lib", *needed]))
-    library = [f"-I{prefix}/include", f"{prefix}/lib/{library_name}"]
+    # The C API's symbols are weak, so the linker would drop the library as unneeded.
+    library = [f"-I{prefix}/include", "-Wl,--no-as-needed", f"{prefix}/lib/{library_name}"]
     library.append(f"-Wl,--disable-new-dtags,-rpath,{search}")  # so that dlopen looks there too
     subprocess.run(["g++", JOBS / source, *library, "-o", program], check=True)
     return program

@@ -10,7 +10,7 @@ from ds_xpu.launch.collectives import BACKEND, choose_backend, transport_variabl
 from ds_xpu.launch.placement import Placement
 from tests.cluster.conftest import build_with_oneccl
 from tests.rigs.launch import launch
-from tests.rigs.tools import REPO
+from tests.rigs.tools import REPO, TOOLS
 
 ONE_NODE = Placement("torch", 1, 3, 1, 3)
 EVERY_CPU = range(os.cpu_count())
@@ -155,7 +155,9 @@ def test_the_general_form_is_refused_unless_collectives_work(sums_are_right):
 
 def test_our_defaults_serve_the_c_api_that_torch_2_14_uses(all_reduce, tmp_path):
     program = build_with_oneccl("c_api.cpp", "libccl.so.2", tmp_path)
-    output = all_reduce(program, CCL_PLUGIN="ONECCL_LEGACY_CPU")
+    # The plugin's own search path hides the program's. Under torch these are loaded already.
+    found = f"{TOOLS / 'oneccl-2022/lib'}:{TOOLS / 'sycl-2026.0/lib'}"
+    output = all_reduce(program, CCL_PLUGIN="ONECCL_LEGACY_CPU", LD_LIBRARY_PATH=found)
     assert "sum=3 gathered=1,2 scattered=3" in output
 
 

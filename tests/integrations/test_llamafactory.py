@@ -35,7 +35,7 @@ def test_it_trains_on_our_zero_and_resumes(tmp_path, stage, tuning):
         "zero.json": COMMON | {"zero_optimization": zero},
         "pairs.json": [{"instruction": PROMPT, "input": "", "output": ANSWER}] * 16,
         "dataset_info.json": {"pairs": {"file_name": "pairs.json"}},
-        "job.json": {
+        "job.yaml": {
             **{"model_name_or_path": "base", "stage": "sft", "finetuning_type": tuning},
             **{"dataset": "pairs", "dataset_dir": ".", "template": "empty", "output_dir": "tuned"},
             **{"do_train": True, "deepspeed": "zero.json", "bf16": True, "learning_rate": 1e-2},
@@ -50,7 +50,7 @@ def test_it_trains_on_our_zero_and_resumes(tmp_path, stage, tuning):
 
     def train():
         done = subprocess.run(
-            [sys.executable, tool / "bin/llamafactory-cli", "train", "job.json"],
+            [sys.executable, tool / "bin/llamafactory-cli", "train", "job.yaml"],
             env=variables | {"MASTER_PORT": str(free_port())},
             cwd=tmp_path,
             text=True,

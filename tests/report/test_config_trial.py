@@ -28,8 +28,8 @@ FAULTS = {
         "Change optimizer.params.lr",
     ),
     "betas": (
-        optimizer("AdamW", betas=["0.9", "0.999"]),
-        "conflict",
+        optimizer("AdamW", betas=["0,9", "0,999"]),
+        "trial",
         "Change optimizer.params.betas",
     ),
     "host-eps": (

@@ -21,6 +21,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 _verdicts: dict[str | None, bool] = {None: False}  # code that torch generates has no module
 _mapped: dict[str, None] = {}
+joined_as: list[int] = []  # this process's rank, which RANK does not tell under `mp.spawn`
 
 
 def is_users(module_globals: Mapping[str, Any]) -> bool:
@@ -46,5 +47,5 @@ def note(what: str) -> None:
 
 
 def _list_mapped(process: int) -> None:
-    if process == os.getpid() and os.environ.get("RANK", "0") == "0":
+    if process == os.getpid() and os.environ.get("RANK", "0") == "0" and not any(joined_as):
         notices.warn(f"{SWITCH} mapped these to the XPU: {', '.join(sorted(_mapped))}.")

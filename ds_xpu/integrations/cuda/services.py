@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ds_xpu.integrations.cuda.callers import note, user_asks
+from ds_xpu.integrations.cuda.callers import joined_as, note, user_asks
 from ds_xpu.integrations.cuda.devices import taking_devices, to_xpu
 from ds_xpu.integrations.data_parallel import DataParallel
 
@@ -101,12 +101,19 @@ def _map_process_groups() -> None:
 
     stock_backend, stock_has_nccl = dist.get_backend, dist.is_nccl_available
 
+    join = _taking_backend(dist.init_process_group, 0)
+
+    @wraps(join)
+    def init_process_group(*args: Any, **kwargs: Any) -> None:
+        join(*args, **kwargs)
+        joined_as.append(dist.get_rank())
+
     def get_backend(group: Any = None) -> str:
         real = stock_backend(group)
         return real.replace("xccl", "nccl").replace("xpu:", "cuda:") if user_asks() else real
 
     replacements = {
-        "init_process_group": _taking_backend(dist.init_process_group, 0),
+        "init_process_group": init_process_group,
         "new_group": _taking_backend(dist.new_group, 2),
         "get_backend": get_backend,
         "is_nccl_available": lambda: dist.is_xccl_available() if user_asks() else stock_has_nccl(),

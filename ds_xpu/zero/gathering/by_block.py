@@ -49,7 +49,9 @@ class ByBlock(upstream.StockGathering):
         found = list(find_blocks(self.module, limits.most_live, lambda param: param.ds_numel))
         largest = max(param.ds_numel for param in self.module.parameters())
         bucket = bucket_size(self._zero_config.allgather_bucket_size, largest)
-        members = [[p for p in each.params if not p.ds_persist] for each in found]
+        # Not by `ds_persist`, which `zero.Init` may have set under another threshold.
+        persistent = set(self.persistent_parameters)
+        members = [[p for p in each.params if p not in persistent] for each in found]
         members.append(self.persistent_parameters)
         blocks = [Block(number, each, self._wire, bucket) for number, each in enumerate(members)]
         block_of = {param: block for block in blocks[:-1] for param in block.params}

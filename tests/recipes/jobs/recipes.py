@@ -77,5 +77,6 @@ if __name__ == "__main__":
     plan = json.loads(sys.argv[-1])
     trainer.DEFAULT_CALLBACKS.append(Watch)
     deepspeed.init_distributed()
+    import_module("ds_xpu.zero.offload.streaming").CHUNK = 1 << 16  # in scale with these models
     # DeepSpeed collects garbage often, and each pass would walk everything imported so far.
     run_scenarios({name: partial(run, *words) for name, words in plan.items()})
