@@ -9,6 +9,9 @@ from torch import Tensor
 
 KINDS = ("all-reduce", "all-gather", "reduce-scatter")
 ALL_TO_ALL = "all-to-all"
+# torch 2.13 renamed these two, and warns of the old names.
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def wrong_collectives(
@@ -41,10 +44,10 @@ def _run(
         return ours, rows * sum(weights)
     found = torch.full_like(ours[0] if kind == "reduce-scatter" else ours, 99)
     if kind == "all-gather":
-        dist.all_gather_into_tensor(found.view(-1), ours[rank], group=group)
+        all_gather(found.view(-1), ours[rank], group=group)
         return found, rows * column
     if kind == "reduce-scatter":
-        dist.reduce_scatter_tensor(found, ours.view(-1), group=group)
+        reduce_scatter(found, ours.view(-1), group=group)
         return found, rows[rank] * sum(weights)
     dist.all_to_all_single(found, ours, group=group)
     return found, rows[rank] * column

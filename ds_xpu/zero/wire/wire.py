@@ -8,6 +8,7 @@ import torch
 from deepspeed import comm as dist
 from torch import Tensor
 
+from ds_xpu.launch import known_values
 from ds_xpu.launch.rank import tell
 from ds_xpu.ops.core.pieces import Piece, joined, size_of
 from ds_xpu.ops.quantizer import bucket as codec
@@ -17,10 +18,10 @@ from ds_xpu.zero.wire.checks import CHECK_SIZE, Checks
 from ds_xpu.zero.wire.lane import Lane
 
 _TIMER = "ds_xpu_collectives"
-# DeepSpeed's wrappers take longer than the call itself. Older torch lacks these names.
+# DeepSpeed's wrappers take longer than the call itself.
 _DIRECT = {
-    dist.all_gather_into_tensor: getattr(torch.distributed, "all_gather_single", None),
-    dist.reduce_scatter_tensor: getattr(torch.distributed, "reduce_scatter_single", None),
+    dist.all_gather_into_tensor: known_values.all_gather,
+    dist.reduce_scatter_tensor: known_values.reduce_scatter,
 }
 
 
@@ -138,7 +139,7 @@ class Wire:
     def _send(self, collective: Callable[..., Any], output: Tensor, ours: Tensor) -> None:
         self.bytes_sent += max(output.nbytes, ours.nbytes) // self.ranks * (self.ranks - 1)
         if not dist.comms_logger.enabled:
-            collective = _DIRECT.get(collective) or collective
+            collective = _DIRECT.get(collective, collective)
         if self._timer:
             self._timer.start()
         collective(output, ours, group=self.group)
