@@ -2,6 +2,7 @@
 
 import json
 from typing import Any
+from unicodedata import normalize
 
 from sources import BadData, Row
 from trl.data_utils import maybe_convert_to_chatml
@@ -77,8 +78,10 @@ def _message(fields: Row) -> Row:
     """It keeps every field, since only the template knows which it reads."""
     role = fields.get("role")
     if not isinstance(role, str) or (fields.get("content") is None and "tool_calls" not in fields):
-        raise BadData(f'a message needs "role" and "content", but has {list(fields)}')
-    role = role.strip().lower()
+        given = [name for name, value in fields.items() if value is not None]
+        raise BadData(f'a message needs "role" and "content", but has {given}')
+    # Many templates drop a turn whose role they do not know.
+    role = normalize("NFKC", role).strip().rstrip(".:").lower()
     if role == "function_call":  # ShareGPT's
         calls = _parsed(fields["content"])
         calls = calls if isinstance(calls, list) else [calls]

@@ -117,9 +117,11 @@ def _rows(path: Path) -> Iterator[Row]:
     with open(path, encoding="utf-8-sig") as text:
         header = next((line for line in text if line.strip()), "")
         delimiter = max(",;\t", key=header.count)
-        names = next(csv.reader([header], delimiter=delimiter), [])
+        # A space before a value may belong to it, unless the header has such spaces too.
+        form: Row = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header}
+        names = next(csv.reader([header], **form), [])
         try:
-            for cells in csv.reader(text, delimiter=delimiter, strict=True):
+            for cells in csv.reader(text, strict=True, **form):
                 if any(map(str.strip, cells[len(names) :])):
                     raise BadData(f"it has more cells than the columns {names}: quote the text")
                 if any(map(str.strip, cells)):

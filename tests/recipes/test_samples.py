@@ -161,3 +161,14 @@ def test_a_row_with_an_unquoted_comma_is_refused(samples, read):
 def test_the_default_text_repeats_nothing(samples):
     texts = list(samples.read_samples(None)["text"])
     assert len(set(texts)) == len(texts) > 1000
+
+
+def test_a_space_after_a_comma_is_text_unless_the_header_has_one_too(read):
+    assert read("prompt,completion\nTwo, three\n", "a.csv")[0]["completion"] == " three"
+    assert read('prompt, completion\nTwo, "3, 4"\n', "b.csv")[0]["completion"] == "3, 4"
+
+
+@pytest.mark.parametrize("role", ["Human:", " USER ", "\uff55ser"])
+def test_a_role_as_typed_is_the_usual_one(read, role):
+    record = {"messages": [CHAT[0] | {"role": role}, CHAT[1]]}
+    assert read(json.dumps(record), "chat.jsonl")[0]["messages"] == CHAT
