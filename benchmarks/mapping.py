@@ -1,8 +1,7 @@
 """What DS_XPU_MAP_CUDA adds to the step of a model so small that the host's time is all of it."""
 
-import time
+import cProfile
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -17,21 +16,20 @@ _STEPS = 500
 
 
 def added_share(device_name: str) -> float:
-    """The fastest step after mapping, beside the fastest before it."""
+    """From a profile, which overstates it. Two timings differ by more than the mapping costs."""
     torch.set_num_threads(1)
+    cuda_scripts.DEVICES.apply()
     model = whole_step.llama(torch.device(device_name), **SHAPES)
     ids = torch.randint(SHAPES["vocab_size"], (1, 64), device=device_name)
-
-    def seconds(engine: Any) -> float:
-        start = time.perf_counter()
-        engine.backward(engine(ids, labels=ids).loss)
-        engine.step()
-        return time.perf_counter() - start
-
     with engine_for(model, config(2), fused=True) as engine:
-        before = min(seconds(engine) for _ in range(_STEPS))
-        cuda_scripts.DEVICES.apply()
-        return min(seconds(engine) for _ in range(_STEPS)) / before - 1
+        for steps in (1, _STEPS):  # the first loads the kernels
+            with cProfile.Profile() as profile:
+                for _ in range(steps):
+                    engine.backward(engine(ids, labels=ids).loss)
+                    engine.step()
+    times = [(str(entry.code), entry.inlinetime) for entry in profile.getstats()]
+    ours = sum(seconds for code, seconds in times if "integrations/cuda" in code)
+    return ours / (sum(seconds for _, seconds in times) - ours)
 
 
 def _figures(device: torch.device) -> dict[str, float]:

@@ -67,8 +67,14 @@ def _true_reduce_scatter(group: Any, output: Any, whole: Any, options: Any) -> A
 def _job(way: str) -> dict[str, Any]:
     job = config(int(way.partition("-")[2][0]))
     job["gradient_accumulation_steps"] = MICRO_BATCHES
-    job["zero_optimization"] |= {"reduce_bucket_size": 1 << 20, "stage3_max_reuse_distance": 0}
-    job["zero_optimization"] |= {"stage3_param_persistence_threshold": 1000}
+    # In scale with the model, so that ZeRO-3 holds a layer or two of it, as of a large one.
+    job["zero_optimization"] |= {
+        "reduce_bucket_size": 1 << 20,
+        "stage3_prefetch_bucket_size": 1 << 19,
+        "stage3_max_live_parameters": 2_200_000,
+        "stage3_max_reuse_distance": 2_200_000,
+        "stage3_param_persistence_threshold": 1000,
+    }
     job["zero_optimization"] |= COMPRESSION if "compressed" in way else {}
     return job
 
@@ -110,7 +116,7 @@ def _measure(way: str) -> tuple[float, float]:
     """The seconds of a step, and the bytes that the interface carried for each rank."""
     rows = []
     with _stepper(way) as step:
-        for _ in range(5):
+        for _ in range(11):
             dist.barrier()
             start, sent = time.perf_counter(), _carried()
             step()
@@ -153,8 +159,10 @@ def on_each_rank() -> dict[str, float]:
     deepspeed.init_distributed()
     dist.ProcessGroup.reduce_scatter_single = _true_reduce_scatter  # type: ignore[assignment]
     free, carried = _measure(STOCK)
-    link = carried / (free * SHARE_ON_THE_LINK / (1 - SHARE_ON_THE_LINK))
-    _limit(link)
+    on_the_link = free * SHARE_ON_THE_LINK / (1 - SHARE_ON_THE_LINK)
+    _limit(link := carried / on_the_link)
+    # Some ranks compute while others wait, so that first rate is too fast.
+    _limit(link := link * (_measure(STOCK)[0] - free) / on_the_link)
     found = {way: _measure(way) for way in WAYS}
     parameters = whole_step.llama(torch.device("meta"), **SHAPES).num_parameters()  # type: ignore[operator]
     figures = {

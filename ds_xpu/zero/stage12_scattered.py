@@ -23,6 +23,7 @@ class Stage12Scattered(Stage12):
 
     def __init__(self, engine: Any, fused: bool, *args: Any, **kwargs: Any) -> None:
         self._interleaved: set[Part] = {"gradients"}  # the rest is in DeepSpeed's order
+        self._interleave_on_reload: set[Part] = set()
         self._has_new_sums = False
         super().__init__(engine, fused, *args, **kwargs)
         self.wire = Wire(engine, kwargs["overlap_comm"] or self._streams)
@@ -201,8 +202,15 @@ class Stage12Scattered(Stage12):
         super().update_lp_params()
 
     def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        self._interleave_on_reload |= self._interleaved - {"gradients"}
         self.settle(["masters", "moments"])
         super().offload_states(*args, **kwargs)
+
+    def reload_states(self, *args: Any, **kwargs: Any) -> None:
+        """Everything comes back as it was."""
+        super().reload_states(*args, **kwargs)
+        parts, self._interleave_on_reload = sorted(self._interleave_on_reload), set()
+        self._arrange(parts, interleaved=True)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._arrange(["masters", "moments"], interleaved=False)

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from deepspeed.utils import get_z3_leaf_modules
 from torch import Tensor
 
 from ds_xpu.zero.gathering.block import into_buckets
@@ -51,6 +52,9 @@ class Stage3Blocks(Stage3):
             note = partial(_note_gradient, gathering.passes, number)
             self._grad_acc_hooks += (p.register_post_accumulate_grad_hook(note) for p in params)
         gathering.store.reduce_block = self._reduce_block
+        # DeepSpeed's class shows these to scripts.
+        leaves = get_z3_leaf_modules(self.module)
+        self.leaf_parameters = {leaf: list(leaf.parameters()) for leaf in leaves}
 
     def _types_of(self, param: Any) -> tuple[torch.dtype, ...]:
         return param.dtype, self.get_param_comm_dtype(param), self._grad_accumulation_dtype(param)

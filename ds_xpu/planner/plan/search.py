@@ -37,7 +37,8 @@ class Option:
             request.seq_len,
             request.micro_batch,
             choice.checkpointing,
-            choice.liger,
+            # TRL always computes its loss in chunks, and holds about what Liger's does.
+            choice.liger or bool(request.job.data and model.has_liger),
             choice.lora_rank,
             base_bits=NF4_BITS if choice.nf4_base else None,
             has_flash=request.device.has_flash,
@@ -108,8 +109,8 @@ def options(request: Request, model: Model, only_frugal: bool = False) -> list[O
     # Not always the leaner: its gradient for a wide head can outweigh the logits that it saves.
     liger = sorted({False, model.has_liger})
     choices = all_choices(request.gpus, request.job.lora_rank, checkpointing, liger)
-    if request.job.data:  # TRL freezes the base too late for ZeRO-3 to quantize it
-        choices = [each for each in choices if not each.int8_base]
+    if request.job.data:  # TRL has its own loss, and freezes the base too late to quantize it
+        choices = [each for each in choices if not (each.int8_base or each.liger)]
     if model.stored_bits:  # ZeRO-3 cannot partition another library's codes
         choices = [each for each in choices if each.stage < 3 and not each.nf4_base]
     found = (Option(choice, request, model) for choice in choices)

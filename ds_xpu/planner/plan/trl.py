@@ -36,14 +36,14 @@ def command(job: Job, choice: dict[str, Any], facts: dict[str, Any], path: str |
     start = ["trl", "sft", "--nproc_per_node", str(job.gpus)]
     if job.gpus_on_a_node != job.gpus:
         start = [*launch.launcher(job), "--module", "trl.scripts.sft"]
-    # Trainer takes a config's text in place of its path. TRL's own loss is as lean as Liger's.
+    # Trainer takes a config's text in place of its path.
     config = path or json.dumps(facts["config"], separators=(",", ":"))
     words = [
         *start,
         *("--model_name_or_path", _located(job.model), "--dtype", "bfloat16"),
         *_data_arguments(job.data),
         *("--max_length", str(facts["seq_len"]), "--output_dir", "tuned"),
-        *launch.trainer_arguments(choice | {"liger": False}, facts["config"], config),
+        *launch.trainer_arguments(choice, facts["config"], config),
     ]
     if rank := choice["lora_rank"]:
         words += ["--use_peft", "true", "--lora_r", str(rank), "--lora_alpha", str(2 * rank)]

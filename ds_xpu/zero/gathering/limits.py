@@ -1,6 +1,7 @@
 """What the config's limits allow to stay gathered. The planner asks this too."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 
@@ -22,9 +23,13 @@ class Limits(NamedTuple):
     def kept_for_backward(self, order: Sequence[int], sizes: Sequence[int]) -> set[int]:
         """`order` has the blocks as the forward pass uses them. The last are wanted again first."""
         kept, after = set[int](), 0
-        for block in dict.fromkeys(reversed(order)):
-            is_near = 2 * after < self.reuse_distance
-            if not is_near or after + sizes[block] > self.most_live // 2:
+        backward = list(dict.fromkeys(reversed(order)))
+        # The later blocks run twice before a block's reuse. But DeepSpeed's prefetching holds on to
+        # weights for longer than that, and to let go sooner would send more bytes than it does.
+        passes = 1 if self.prefetch else 2
+        for block, fetched_next in zip_longest(backward, backward[1:]):
+            live = after + sizes[block] + (0 if fetched_next is None else sizes[fetched_next])
+            if passes * after >= self.reuse_distance or live > self.most_live:
                 break
             kept.add(block)
             after += sizes[block]
