@@ -39,7 +39,7 @@ def report_on_intels_driver(computer, gpu, *cards):
     computer.plug(*cards)
     computer.use_runtime("2026.0")
     with gpu_driver.driver(gpu, len(cards), cards[0].tiles) as variables:
-        computer.set(ZE_ENABLE_ALT_DRIVERS=None, **variables)
+        computer.set(**variables)
         return computer.report()
 
 
