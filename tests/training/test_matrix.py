@@ -59,11 +59,11 @@ def results_of(platform, case):
 
 @cache
 def stock_run(ranks):
-    cases = [case for case in CASES if case.compared_with != "torch" or has_oddities(case)]
+    cases = [case for case in CASES if case.compared_with != "torch" or stock_gets_wrong(case)]
     return train(cases, device="stock", ranks=ranks)
 
 
-def has_oddities(case):
+def stock_gets_wrong(case):
     return case.feature == "AdamW" and case.stage == 0 and case.dtype != "fp32"
 
 
@@ -95,10 +95,10 @@ def test_the_loss_matches_the_reference(platform, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", list(filter(has_oddities, CASES)), ids=lambda case: case.name)
-def test_stock_deepspeed_has_the_oddities_that_the_reference_copies(case):
+@pytest.mark.parametrize("case", list(filter(stock_gets_wrong, CASES)), ids=lambda case: case.name)
+def test_the_reference_notices_where_stock_deepspeed_trains_wrongly(case):
     stock = mean_losses(stock_run(2).scenario(case.name))
-    assert stock == pytest.approx(expected_losses(case, 2), abs=TOLERANCES[case.dtype])
+    assert stock != pytest.approx(expected_losses(case, 2), abs=3 * TOLERANCES[case.dtype])
 
 
 @each_run(lambda case: case.dtype == "fp16")
