@@ -69,6 +69,6 @@ MODELS = [
     replace(_PIPELINE, dtype="fp16"),
     replace(_PIPELINE, stage=1),
 ]
-OFFLOADED = _toys(
-    "offload", "2:bf16 2:fp16 3:bf16", zero={"offload_optimizer": {"device": "cpu"}}, **_ACCUMULATED
-)
+# Without reduce_scatter the step is not streamed, and DeepSpeed's own offload runs.
+STOCK_OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "reduce_scatter": False}
+OFFLOADED = _toys("offload", "2:bf16 2:fp16 3:bf16", zero=STOCK_OFFLOAD, **_ACCUMULATED)

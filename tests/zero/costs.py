@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.zero import toy
+from tests.zero import cases, toy
 from tests.zero.features import TORCH_ADAMW, WRAPPERS
 
 SHAPES = {f"weight{index}": (4096,) for index in range(64)}
@@ -66,8 +66,7 @@ def step_costs(config):
 def offload_copies(stage):
     found = {}
     for fused in (False, True):
-        config = toy.config(stage, "bf16", zero={"offload_optimizer": {"device": "cpu"}})
-        engine = _start(config, fused)
+        engine = _start(toy.config(stage, "bf16", zero=cases.STOCK_OFFLOAD), fused)
         with Watch() as watch:
             toy.train(engine, 0)
         found["ours" if fused else "stock"] = watch.widened

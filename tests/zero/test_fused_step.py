@@ -81,7 +81,7 @@ def test_autotp_and_autoep_agree_with_the_stock_step(name, ranks):
 
 
 @each_run(*cases.OFFLOADED)
-def test_offload_keeps_the_stock_step_but_takes_the_kernels_norm(name, ranks):
+def test_the_stock_offload_step_takes_the_kernels_norm(name, ranks):
     for result in ranks:
         assert_same(result)
         assert all(kernel.startswith("square_sums") for kernel in result["kernels"])
@@ -89,12 +89,12 @@ def test_offload_keeps_the_stock_step_but_takes_the_kernels_norm(name, ranks):
 
 
 @each_run("fp64 copies, ZeRO-2", "fp64 copies, ZeRO-3")
-def test_offload_makes_no_fp64_copy(name, ranks):
+def test_the_stock_offload_step_makes_no_fp64_copy(name, ranks):
     assert ranks[0]["ours"] <= 1 < ranks[0]["stock"]
-    assert ranks[0]["lines"] == [
+    assert ranks[0]["lines"][0] == (
         "ds_xpu: DeepSpeed's stock optimizer step is in use, not the fused one, since "
-        "offload_optimizer is on."
-    ]
+        "reduce_scatter is off."
+    )
 
 
 @each_run(*named("costs", [*WRAPPERS, "torch's AdamW"]))
