@@ -40,12 +40,25 @@ class Toy(nn.Module):
         return sum(terms)
 
 
+def exact_in_ninths(values):
+    """Nearby values whose mean over three ranks and three micro batches is exact in bf16.
+
+    Stock divides before it sums and we sum first, so other values would round differently, and
+    the two steps would not get the same gradients.
+    """
+    return (values * 3).round().clamp(-9, 9) * 9 / 32
+
+
 def gradients(shapes, seed, event=1.0, rank=None):
     """`event` is their size, or a value that is not finite, which only the last rank gets."""
     rank = dist.get_rank() if rank is None else rank
     random = torch.Generator().manual_seed(1000 * seed + rank)
     size = event if math.isfinite(event) else 1.0
-    made = {name: torch.randn(shape, generator=random) * size for name, shape in shapes.items()}
+    made = {name: torch.randn(shape, generator=random) for name, shape in shapes.items()}
+    if dist.is_initialized() and dist.get_world_size() == 3 and size:
+        made = {name: exact_in_ninths(values) for name, values in made.items()}
+        size = 2.0 ** round(math.log2(size))
+    made = {name: values * size for name, values in made.items()}
     if not math.isfinite(event) and rank == dist.get_world_size() - 1:
         next(iter(made.values())).view(-1)[-1] = event
     return {name: value for name, value in made.items() if name not in ("frozen", "unused")}
