@@ -217,7 +217,7 @@ def test_memory_matches_the_zero_paper(stage, gigabytes):
     [
         ({"stage": 2}, 7, 4, "b60", [("config.memory", "fail")]),
         ({"stage": 3}, 7, 4, "b60", [("config.memory", "fail")]),
-        ({"stage": 3, "sub_group_size": 1e8}, 7, 5, "b60", [("config.memory", "warn")]),
+        ({"stage": 3, "sub_group_size": 1e8}, 7, 6, "b60", [("config.memory", "warn")]),
         ({"stage": 3}, 7, 4, "max1100", []),
         ({"stage": 2, **OFFLOAD}, 2, 1, "b580", []),
         # DeepSpeed clones a rank's weights on the device before it moves them to the host.
