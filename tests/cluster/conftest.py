@@ -22,7 +22,7 @@ def environ(monkeypatch):
 
 
 def build_with_oneccl(source, library_name, folder):
-    prefix = require_path(TOOLS / "oneccl-2022", ".ci/install-cluster.sh")
+    prefix = require_path(TOOLS / "oneccl-2022", ".ci/install-oneccl.sh")
     # That loader has only its versioned name, as on a machine without libze-dev.
     needed = [
         require_path(TOOLS / name / "lib", ".ci/install-report.sh")
