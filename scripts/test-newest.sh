@@ -10,10 +10,8 @@ git ls-files -z | xargs -0 cp --parents --target-directory="$copy"
 cd "$copy"
 sed -i 's/\("deepspeed>=[0-9.]*\),<=[0-9.]*"/\1"/' pyproject.toml
 "${PYTHON:-python3}" -m venv .venv
-install=(.venv/bin/pip install --quiet --no-compile)
-"${install[@]}" --retries 0 --index-url https://download.pytorch.org/whl/cpu torch 2>/dev/null ||
-  "${install[@]}" torch
-"${install[@]}" --editable '.[host,dev]'
+scripts/install-newest-torch.sh
+.venv/bin/pip install --quiet --no-compile --editable '.[host,dev]'
 .venv/bin/pip list 2>/dev/null | grep -E '^(deepspeed|torch) '
 
 # The simulated device needs torch's CPU build. On another, only the host devices' tests run.

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -33,6 +34,12 @@ def test_the_oldest_deepspeed_passes_the_comparisons():
     (oldest,) = (each.version for each in deepspeed_requirement().specifier if ">" in each.operator)
     variables = on_path(f"deepspeed-{oldest}", ".ci/install-training.sh")
     rerun(variables, "deepspeed", "tests/zero", "tests/upstream/test_wrappers.py")
+
+
+def test_the_newest_torch_is_not_the_pinned_one():
+    folder = require_path(TOOLS / "torch-newest", ".ci/install-newest-torch.sh")
+    (newest,) = metadata.distributions(name="torch", path=[str(folder)])
+    assert newest.version != metadata.version("torch")
 
 
 def test_the_patches_of_torch_hold_on_the_newest():
