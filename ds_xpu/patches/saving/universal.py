@@ -1,5 +1,6 @@
 """With `load_universal`, DeepSpeed ignores every later checkpoint, and the frozen weights."""
 
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from deepspeed.checkpoint.utils import torch_load_mmap
 from deepspeed.runtime.zero import GatheredParameters
 
 from ds_xpu.launch.rank import tell
@@ -64,4 +64,5 @@ def load_frozen(engine: Any, path: Path) -> None:
 
 
 def _open(path: Path) -> dict[str, Any]:
-    return torch_load_mmap(str(path), map_location="cpu", weights_only=False)
+    # DeepSpeed's fast writer saves in torch's older format, which cannot be mapped.
+    return torch.load(path, map_location="cpu", weights_only=False, mmap=zipfile.is_zipfile(path))
