@@ -1,5 +1,7 @@
 """Supplies the bindings that an XPU build has, so torch.xpu's own Python layer runs unchanged."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from torch import _C
@@ -51,6 +53,13 @@ def _histogram(values, bins=100, min=0, max=0):
     return torch.histc(exact, bins, min, max).to(values.dtype).to(values.device)
 
 
+def _in_wider_type(product, *arguments, out=None, **options):
+    """A GPU multiplies 16-bit matrices into fp32, as TRL's loss asks. The CPU does not."""
+    *matrices, out_dtype = arguments
+    result = product(*(matrix.to(out_dtype) for matrix in matrices), **options)
+    return result if out is None else out.copy_(result)
+
+
 BINDINGS = {
     "init": devices.start_runtime,
     "getDeviceCount": lambda: len(devices.visible_cards()),
@@ -92,6 +101,9 @@ def install():
     for key in ("XPU", "AutogradXPU"):
         _aten.impl("scaled_dot_product_attention", _attention, key)
     _aten.impl("histc", _histogram, "XPU")
+    for name in ("mm", "addmm", "bmm", "baddbmm"):
+        for overload in ("dtype", "dtype_out"):
+            _aten.impl(f"{name}.{overload}", partial(_in_wider_type, getattr(torch, name)), "XPU")
     dist.distributed_c10d._XCCL_AVAILABLE = True
     dist.distributed_c10d.ProcessGroupXCCL = ProcessGroupXCCL
     accept_any_shape()  # XCCL looks only at the number of elements
