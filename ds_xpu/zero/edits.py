@@ -51,7 +51,8 @@ def _sample(tensors: Sequence[Tensor]) -> Any:
     if not tensors:
         return None
     stride = min(sum(map(Tensor.numel, tensors)) // _SAMPLES | 1, _WIDEST_STRIDE)
-    return torch.cat([tensor.data.reshape(-1)[::stride] for tensor in tensors])
+    values = torch.cat([tensor.data.reshape(-1)[::stride] for tensor in tensors])
+    return values.view(torch.uint8)  # As a number, a NaN would differ from itself.
 
 
 def adopt(master: Tensor, weight: Tensor) -> None:

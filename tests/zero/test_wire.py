@@ -73,3 +73,8 @@ def test_a_collective_that_is_wrong_at_the_start_is_refused(run, method):
 def test_one_wrong_call_stops_every_rank_before_the_next_update(run, fault, method, stage):
     for found in run.scenario(f"{fault} {method} {stage}"):
         assert KINDS[method] in found["error"] and not found["changed"]
+
+
+def test_nans_that_a_dropped_gather_leaves_do_not_pass_for_edited_weights(run):
+    for found in run.scenario("stale NaNs"):
+        assert "all-gather" in found["error"] and not found["changed"]

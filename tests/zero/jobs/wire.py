@@ -116,6 +116,7 @@ def lying(method, fault, at):
         if len(calls) == at and dist.get_rank() == dist.get_world_size() - 1:
             wrong = {
                 "drop": untouched,
+                "stale NaNs": target * math.nan,
                 "repeat": earlier.get(target.shape, target * 2),
                 "garble": target.view(-1).roll(1).view_as(target) + (target.numel() == 1),
             }
@@ -188,5 +189,6 @@ run_scenarios(
             for stage, method, zero in FAULTS
             for fault in ("drop", "repeat", "garble")
         },
+        "stale NaNs": partial(faulty_step, 2, "all_gather_single", "stale NaNs"),
     }
 )
