@@ -76,7 +76,8 @@ def test_each_shipped_config_trains(run, config):
 @pytest.mark.slow  # it builds DeepSpeed's host ops
 @pytest.mark.parametrize("config", OFFLOADING)
 def test_each_offloading_config_trains(offloading_run, config):
-    check_training(offloading_run.scenario(config)[0], fused=False)
+    # State in RAM is stepped on the card. State on NVMe takes DeepSpeed's own step.
+    check_training(offloading_run.scenario(config)[0], fused=config.endswith("offload"))
 
 
 def test_only_rank_0_reports_progress(run):
