@@ -52,6 +52,7 @@ FEATURES = {
     **{f"fp32-sums-{stage}": case("gpt2", stage, top=FP32_SUMS) for stage in (1, 2, 3)},
     **{f"fp32-{stage}": case("gpt2", stage, top={"bf16": {}}) for stage in (0, 2, 3)},
     **{f"checkpoints-{stage}": case("bert", stage, checkpointing=True) for stage in (1, 3)},
+    "checkpoints-of-split-layers": case("gpt2", 3, checkpointing=True),
     **{f"lora-{stage}": case("qwen2", stage, lora_rank=8, checkpointing=True) for stage in (2, 3)},
     **{f"offload-{stage}": case("gpt2", stage, {"offload_optimizer": CPU}) for stage in (2, 3)},
     **{f"bf16-masters-{stage}": case("gpt2", stage, top=BF16_MASTERS) for stage in (1, 2, 3)},

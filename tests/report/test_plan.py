@@ -258,7 +258,8 @@ def test_when_nothing_fits_it_draws_why_and_writes_nothing(small, tmp_path, caps
 def trainable(result, model, seq_len):
     from ds_xpu.planner.config.trainer import fill_auto
 
-    switches = {key: result["best"][key] for key in ("checkpointing", "lora_rank", "int8_base")}
+    keys = ("checkpointing", "lora_rank", "int8_base", "nf4_base")
+    switches = {key: result["best"][key] for key in keys}
     return {"model": model, "config": fill_auto(result["config"]), "seq_len": seq_len, **switches}
 
 

@@ -1,12 +1,13 @@
 """The whole weights and gradients that `ByBlock` holds, as the passes go from block to block."""
 
-from collections import Counter
+from collections import Counter, deque
 from itertools import groupby
 
+from ds_xpu.zero.gathering.limits import SMALLEST_REDUCTION
 from ds_xpu.zero.layout import PassSettings
 from ds_xpu.zero.reduction.scatter_footprint import bytes_while_sending
 from ds_xpu.zero.timeline import Timeline
-from ds_xpu.zero.wire.buckets import bucket_size
+from ds_xpu.zero.wire.buckets import BUCKETS_ON_THE_WAY, bucket_size
 
 
 class Blocks:
@@ -20,6 +21,10 @@ class Blocks:
         gathered = [size * (size > passes.persistence_threshold) for size in sizes]
         self.sizes = [sum(gathered[place] for place in places) for places in found]
         self.persistent = sum(sizes) - sum(gathered)
+        self.is_reduced_alone = [
+            bool(size) or sum(sizes[place] for place in places) >= SMALLEST_REDUCTION
+            for size, places in zip(self.sizes, found, strict=True)
+        ]
 
         fetched = [each.parameters for each in timeline.events if each.event == "fetch"]
         forward = fetched[: fetched.index(())] if () in fetched else fetched[: len(fetched) // 2]
@@ -44,6 +49,9 @@ class BlockGathering:
         self._blocks, self._passes = Blocks(timeline, passes), passes
         self._bucket = bucket_size(passes.gather_bucket, max(timeline.sizes))
         self._whole: set[int] = set()
+        self._ahead: int | None = None
+        self._finished: set[int] = set()  # they go when the pass reaches another block
+        self._is_recomputing = False  # a fetch that no release came before is a checkpoint's
         self._turn, self._in_backward = -1, False
 
     @property
@@ -52,33 +60,38 @@ class BlockGathering:
 
     def fetch(self, places: tuple[int, ...]) -> int:
         """Returns the elements of the buffers that the gather passes through."""
-        blocks, turns = self._blocks, self._blocks.turns
+        blocks, turns, passes = self._blocks, self._blocks.turns, self._passes
         self._in_backward |= not places
+        is_recomputing, self._is_recomputing = self._is_recomputing, self._in_backward
         if not places or not blocks.sizes[block := blocks.of[places[0]]]:
             return 0
-        if self._turn >= 0 and block == turns[self._turn]:
-            return 0
-        if self._turn >= 0 and (last := turns[self._turn]) not in blocks.tied:
-            self._whole -= {last} if self._in_backward or last not in blocks.kept else set()
-        self._turn += 1
-        before, self._whole = self._whole, self._whole | {block}
-        ahead = next((each for each in turns[self._turn :] if each not in self._whole), None)
-        is_running = len(self._whole - blocks.kept - blocks.tied) > 1
-        if (
-            ahead is not None
-            and not is_running
-            and not (self._in_backward and block in blocks.kept)
-        ):
-            may = self._passes.limits.may_prefetch(blocks.sizes[block], blocks.sizes[ahead])
-            self._whole |= {ahead} if may else set()
-        ranks = self._passes.ranks
+        finished: set[int] = set()
+        if not is_recomputing:
+            finished, self._finished = self._finished, finished
+        if self._turn < 0 or block != turns[self._turn]:
+            self._turn += 1
+        before = self._whole - (finished - blocks.tied - {block})
+        self._whole = before | {block}
+        if block not in before or block == self._ahead:
+            ahead = next((each for each in turns[self._turn :] if each not in self._whole), None)
+            if ahead is not None and passes.limits.may_prefetch(
+                blocks.sizes[block], blocks.sizes[ahead]
+            ):
+                self._whole.add(ahead)
+                self._ahead = ahead
         sent = min(max((blocks.sizes[b] for b in self._whole - before), default=0), self._bucket)
-        return sent + sent // ranks if ranks > 1 else 0
+        own_rows = 2 if passes.weight_offload else 1  # the second comes from the host
+        return sent + own_rows * sent // passes.ranks if passes.ranks > 1 else 0
 
     def release(self, places: tuple[int, ...]) -> None:
-        """A block goes only when the pass reaches the next."""
+        self._is_recomputing = False
+        if places and (self._in_backward or self._blocks.of[places[0]] not in self._blocks.kept):
+            self._finished.add(self._blocks.of[places[0]])
 
-    release_recomputed = drop_saved = release
+    def release_recomputed(self, places: tuple[int, ...]) -> None:
+        """What a checkpoint has recomputed with stays for its own backward pass."""
+
+    drop_saved = release_recomputed
 
 
 class BlockGradients:
@@ -92,10 +105,12 @@ class BlockGradients:
         self.held = self.for_the_step = 0 if passes.optimizer_offload else share
         self.buckets, self.spike = 0, (0, 0)
         self._block, self._waiting, self._overlapped = -1, 0, 0
+        self._on_the_way: deque[int] = deque(maxlen=BUCKETS_ON_THE_WAY)
 
     def reach(self, places: tuple[int, ...]) -> None:
-        if places and self._blocks.of[places[0]] != self._block:
-            self._block = self._blocks.of[places[0]]
+        block = self._blocks.of[places[0]] if places else self._block
+        if block != self._block and self._blocks.is_reduced_alone[block]:
+            self._block = block
             self.finish()
 
     def add(self, place: int) -> None:
@@ -110,7 +125,9 @@ class BlockGradients:
         sending = bytes_while_sending(min(freed, self._bucket), passes)
         self.spike = max(self.spike, (self.held, sending), key=sum)
         if passes.optimizer_offload:  # its mean stays while it travels to the host
-            self.buckets = min(freed, 4 * self._bucket) // passes.ranks * passes.accumulator
+            starts = range(0, freed, self._bucket)
+            self._on_the_way += (min(self._bucket, freed - start) for start in starts)
+            self.buckets = sum(self._on_the_way) // passes.ranks * passes.accumulator
         if passes.overlap or passes.optimizer_offload or passes.weight_offload:
             freed, self._overlapped = self._overlapped, freed
         self.held, self._waiting = self.held - freed * passes.weight, 0

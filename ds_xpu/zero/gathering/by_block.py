@@ -14,14 +14,11 @@ from ds_xpu.ops.core.library import never_compiled
 from ds_xpu.zero import upstream
 from ds_xpu.zero.gathering.block import Block
 from ds_xpu.zero.gathering.finding import find_blocks
-from ds_xpu.zero.gathering.limits import Limits
+from ds_xpu.zero.gathering.limits import SMALLEST_REDUCTION, Limits
 from ds_xpu.zero.gathering.passes import Passes, Site
 from ds_xpu.zero.gathering.store import Store
 from ds_xpu.zero.wire.buckets import bucket_size
 from ds_xpu.zero.wire.wire import Wire
-
-# A block with nothing to gather and fewer elements is reduced with the others like it, at the end.
-_SMALLEST_REDUCTION = 1 << 18
 
 
 class _Watched(ZeROOrderedDict):
@@ -59,7 +56,7 @@ class ByBlock(upstream.StockGathering):
         # Which parameters' gradients go with each block.
         self.reduced_with: list[list[Any]] = [[] for _ in blocks]
         for each, block in zip(found, blocks, strict=False):
-            is_small = sum(param.ds_numel for param in each.params) < _SMALLEST_REDUCTION
+            is_small = sum(param.ds_numel for param in each.params) < SMALLEST_REDUCTION
             self.reduced_with[-1 if is_small and not block.params else block.number] += each.params
 
         self._sites: dict[Any, Site] = {}

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+# A block with nothing to gather and fewer elements is reduced with the others like it, at the end.
+SMALLEST_REDUCTION = 1 << 18
+
 
 class Limits(NamedTuple):
     """In elements."""

@@ -9,6 +9,7 @@ from ds_xpu.ops.core.pieces import Piece
 
 # Links reach their full rate far below this, and a larger bucket only takes memory.
 LARGEST_BUCKET = 1 << 26
+BUCKETS_ON_THE_WAY = 4  # to the host, with offload: as many as a large layer has
 
 
 def bucket_size(configured: int, largest_parameter: int) -> int:

@@ -1,7 +1,7 @@
 """Trains each case of a JSON file for a few steps, and reports the device's peak memory.
 
 A case has a `model` (the path of a config.json), a DeepSpeed `config` without "auto", a `seq_len`,
-and perhaps `checkpointing`, `lora_rank`, `int8_base`, `fused` and `room`, in bytes.
+and perhaps `checkpointing`, `lora_rank`, `int8_base`, `nf4_base`, `fused` and `room`, in bytes.
 """
 
 import gc
@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import deepspeed
+import safetensors.torch
 import torch
 import transformers
 from deepspeed.accelerator import get_accelerator
@@ -25,6 +26,26 @@ from tests.rigs.worker import run_scenarios
 def freeze_matrix(module, name, parameter):
     if parameter.dim() > 1:
         parameter.requires_grad_(False)
+
+
+def loaded_in_nf4(model):
+    quantization = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=model.dtype,
+    )
+    folder = Path(f"base-{os.environ['RANK']}")
+    model.config.save_pretrained(folder)
+    safetensors.torch.save_model(model, folder / "model.safetensors")
+    place = {"": get_accelerator().current_device_name()}
+    return (
+        type(model)
+        .from_pretrained(
+            folder, dtype=model.dtype, quantization_config=quantization, device_map=place
+        )
+        .train()
+    )
 
 
 def build(case):
@@ -40,6 +61,8 @@ def build(case):
         if case.get("int8_base"):
             loading.enter_context(register_module_parameter_registration_hook(freeze_matrix))
         model = auto.from_config(settings, dtype=dtype)
+    if case.get("nf4_base"):
+        model = loaded_in_nf4(model)
     if case.get("checkpointing"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if rank := case.get("lora_rank"):
