@@ -1,10 +1,12 @@
 """Lets a model of Transformers call an injected layer as it called its own."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from deepspeed.model_implementations import DeepSpeedTransformerInference
 from torch import Tensor, nn
 
 from ds_xpu.op_builder.transformer_inference import mlp_gemm, softmax_context
@@ -30,6 +32,7 @@ class Adapter:
             injected.mlp.mlp_gemm_func.mlp_gemm_func = partial(
                 mlp_gemm, activation=self._activation
             )
+        injected.forward = partial(_on_a_copy, injected.forward)
         injected.register_forward_pre_hook(self._before, with_kwargs=True)
         injected.register_forward_hook(self._after)
 
@@ -49,8 +52,7 @@ class Adapter:
             softmax_context, remember=remember
         )
         wanted = {name: given.get(name) for name in ("attention_mask", "position_ids")}
-        # The layer writes its result over its input, which the model may have kept as an output.
-        return (given["hidden_states"].clone(),), wanted
+        return (given["hidden_states"],), wanted
 
     def _after(self, injected: Any, args: tuple, output: Any) -> Any:
         # Both of these would keep the cache alive.
@@ -58,3 +60,17 @@ class Adapter:
         injected.attention.score_context_func.softmax_context_func = softmax_context
         hidden = output[0] if isinstance(output, tuple) else output
         return (hidden, None) if self._family.returns_tuple else hidden
+
+
+def _on_a_copy(forward: Callable[..., Any], hidden: Tensor, **options: Any) -> Any:
+    """The layer writes its result over its input, which the model may have kept as an output."""
+    return forward(hidden.clone(), **options)
+
+
+def record_hidden_states(model: nn.Module) -> None:
+    """Some models collect them from the layers of one class, which injection has replaced."""
+    for module in model.modules():
+        recorded = getattr(module, "_can_record_outputs", None) or {}
+        layer = recorded.get("hidden_states")
+        if isinstance(layer, type) and layer.__name__ in FAMILIES:
+            recorded["hidden_states"] = [layer, DeepSpeedTransformerInference]

@@ -38,7 +38,7 @@ def install() -> None:
 def _plan(model: nn.Module, config: Any) -> dict[str, Any]:
     """An adapter for each layer that needs one, by path. May turn injection off in `config`."""
     from ds_xpu.patches.injection import families
-    from ds_xpu.patches.injection.adapter import Adapter
+    from ds_xpu.patches.injection.adapter import Adapter, record_hidden_states
 
     classes = _injected_classes()
     layers = {
@@ -51,6 +51,7 @@ def _plan(model: nn.Module, config: Any) -> dict[str, Any]:
     ranks = parallel.mpu.get_model_parallel_group().size() if parallel.mpu else parallel.tp_size
     obstacles = (families.obstacle(layer, settings, ranks) for layer in layers.values())
     if not (obstacle := next(filter(None, obstacles), None)):
+        record_hidden_states(model)
         return {path: Adapter(layer, index) for index, (path, layer) in enumerate(layers.items())}
 
     # DeepSpeed would skip the checkpoint, and run on uninitialised weights.
