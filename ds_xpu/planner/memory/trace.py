@@ -19,6 +19,8 @@ from ds_xpu.zero.timeline import Event, Live, Timeline, TimelineEvent, Workload
 _ACTIVATIONS, _LOGITS, _GRADIENTS = range(3)
 _USUAL_LENGTH = 2048
 _MOST_TOKENS = 1 << 22
+# For each weight, where bitsandbytes cannot load its own kernels and works with torch's ops.
+_BYTES_TO_UNPACK = 16
 
 
 class Model:
@@ -55,14 +57,19 @@ class Model:
         plain, module = self._traced(work), self._module(work.dtype, work.lora_rank)
         ends = (module.get_input_embeddings(), module.get_output_embeddings())
         whole = {each.weight for each in ends if each is not None}
-        frozen = (each for each in module.parameters() if not each.requires_grad)
-        sizes = [each.numel() for each in frozen if each.dim() > 1 and each not in whole]
-        unpacked = max(sizes) * work.dtype.itemsize
-        events = [
-            each._replace(peak=each.peak._replace(activations=each.peak.activations + unpacked))
-            for each in plain.events
-        ]
-        return replace(plain, events=events, packed=sum(sizes), packed_bytes=sum(sizes) * bits / 8)
+        sizes = {
+            place: each.numel()
+            for place, each in enumerate(module.parameters())
+            if not each.requires_grad and each.dim() > 1 and each not in whole
+        }
+        events, unpacking = [], 0
+        for each in plain.events:
+            peak = each.peak._replace(activations=each.peak.activations + unpacking)
+            events.append(each._replace(peak=peak))
+            if each.event == "fetch":
+                unpacking = _BYTES_TO_UNPACK * sum(sizes.get(at, 0) for at in each.parameters)
+        packed = sum(sizes.values())
+        return replace(plain, events=events, packed=packed, packed_bytes=packed * bits / 8)
 
     def _traced(self, work: Workload) -> Timeline:
         if self.stored_bits:  # so that `trace` does not take it for the quantized one
