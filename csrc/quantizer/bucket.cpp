@@ -18,8 +18,6 @@ DS_XPU_SHARED struct Rows {
 };
 
 constexpr int kTeam = kCpuLayout ? 1 : kBucketGroup / kCodes;
-// A GPU's item takes one pack of each of several groups, and a CPU's takes all of one group.
-constexpr int kHeld = kCpuLayout ? kBucketGroup / kCodes : kBucketPacks;
 
 struct Place {
   int64_t row;
@@ -56,8 +54,10 @@ DS_XPU_INLINE uint32_t largest_magnitude(Values values) {
 }
 
 // read(position in the chunk) gives a pack. A group that is not finite gets a scale that is not.
-template <int kBits, class Read>
+template <int kBits, int kPacks = kBucketPacks, class Read>
 DS_XPU_INLINE void encode_chunk(const Rows& rows, const Place& place, Read read) {
+  // A GPU's item takes one pack of each of several groups, and a CPU's takes all of one group.
+  constexpr int kHeld = kCpuLayout ? kBucketGroup / kCodes : kPacks;
   const Row<kBits> row(rows, place.row, place.chunk.start);
   const int stride = item_count() * kCodes, size = place.chunk.size;
 #pragma unroll 1
@@ -98,7 +98,10 @@ DS_XPU_INLINE void encode(const Arguments& a) {
   Chunk in_pieces = place.chunk;
   in_pieces.start += place.row * a.rows.width;
   PartitionIo<T> pieces(a.flat, in_pieces);
-  encode_chunk<8>(a.rows, place, [&](int at) { return pieces.gradient(Whole<kCodes>{}, at); });
+  // With as many packs of fp32 as of a 16-bit type, Arc A-series would run out of registers.
+  constexpr int kPacks = kBucketPacks * 2 / sizeof(T);
+  encode_chunk<8, kPacks>(a.rows, place,
+                          [&](int at) { return pieces.gradient(Whole<kCodes>{}, at); });
 }
 
 // `count` elements are left, and the rest of the pack is zeros.
