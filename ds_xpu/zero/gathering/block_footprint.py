@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from itertools import groupby
 
-from ds_xpu.zero.gathering.limits import SMALLEST_REDUCTION
+from ds_xpu.zero.gathering.limits import is_reduced_alone
 from ds_xpu.zero.layout import PassSettings
 from ds_xpu.zero.reduction.scatter_footprint import bytes_while_sending
 from ds_xpu.zero.timeline import Timeline
@@ -22,7 +22,7 @@ class Blocks:
         self.sizes = [sum(gathered[place] for place in places) for places in found]
         self.persistent = sum(sizes) - sum(gathered)
         self.is_reduced_alone = [
-            bool(size) or sum(sizes[place] for place in places) >= SMALLEST_REDUCTION
+            is_reduced_alone(sum(sizes[place] for place in places), bool(size))
             for size, places in zip(self.sizes, found, strict=True)
         ]
 
@@ -60,28 +60,29 @@ class BlockGathering:
 
     def fetch(self, places: tuple[int, ...]) -> int:
         """Returns the elements of the buffers that the gather passes through."""
-        blocks, turns, passes = self._blocks, self._blocks.turns, self._passes
+        blocks, passes = self._blocks, self._passes
         self._in_backward |= not places
         is_recomputing, self._is_recomputing = self._is_recomputing, self._in_backward
         if not places or not blocks.sizes[block := blocks.of[places[0]]]:
             return 0
-        finished: set[int] = set()
         if not is_recomputing:
-            finished, self._finished = self._finished, finished
-        if self._turn < 0 or block != turns[self._turn]:
+            self._whole -= self._finished - blocks.tied - {block}
+            self._finished.clear()
+        if self._turn < 0 or block != blocks.turns[self._turn]:
             self._turn += 1
-        before = self._whole - (finished - blocks.tied - {block})
-        self._whole = before | {block}
+        before, self._whole = self._whole, self._whole | {block}
         if block not in before or block == self._ahead:
-            ahead = next((each for each in turns[self._turn :] if each not in self._whole), None)
-            if ahead is not None and passes.limits.may_prefetch(
-                blocks.sizes[block], blocks.sizes[ahead]
-            ):
-                self._whole.add(ahead)
-                self._ahead = ahead
+            self._prefetch_after(block)
         sent = min(max((blocks.sizes[b] for b in self._whole - before), default=0), self._bucket)
         own_rows = 2 if passes.weight_offload else 1  # the second comes from the host
         return sent + own_rows * sent // passes.ranks if passes.ranks > 1 else 0
+
+    def _prefetch_after(self, block: int) -> None:
+        sizes, later = self._blocks.sizes, self._blocks.turns[self._turn :]
+        ahead = next((each for each in later if each not in self._whole), None)
+        if ahead is not None and self._passes.limits.may_prefetch(sizes[block], sizes[ahead]):
+            self._whole.add(ahead)
+            self._ahead = ahead
 
     def release(self, places: tuple[int, ...]) -> None:
         self._is_recomputing = False

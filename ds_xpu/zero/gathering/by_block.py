@@ -14,7 +14,7 @@ from ds_xpu.ops.core.library import never_compiled
 from ds_xpu.zero import upstream
 from ds_xpu.zero.gathering.block import Block
 from ds_xpu.zero.gathering.finding import find_blocks
-from ds_xpu.zero.gathering.limits import SMALLEST_REDUCTION, Limits
+from ds_xpu.zero.gathering.limits import Limits, is_reduced_alone
 from ds_xpu.zero.gathering.passes import Passes, Site
 from ds_xpu.zero.gathering.store import Store
 from ds_xpu.zero.wire.buckets import bucket_size
@@ -56,8 +56,8 @@ class ByBlock(upstream.StockGathering):
         # Which parameters' gradients go with each block.
         self.reduced_with: list[list[Any]] = [[] for _ in blocks]
         for each, block in zip(found, blocks, strict=False):
-            is_small = sum(param.ds_numel for param in each.params) < SMALLEST_REDUCTION
-            self.reduced_with[-1 if is_small and not block.params else block.number] += each.params
+            is_alone = is_reduced_alone(sum(p.ds_numel for p in each.params), bool(block.params))
+            self.reduced_with[block.number if is_alone else -1] += each.params
 
         self._sites: dict[Any, Site] = {}
         order = []

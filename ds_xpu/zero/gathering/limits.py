@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-# A block with nothing to gather and fewer elements is reduced with the others like it, at the end.
-SMALLEST_REDUCTION = 1 << 18
+_SMALLEST_REDUCTION = 1 << 18
+
+
+def is_reduced_alone(elements: int, is_gathered: bool) -> bool:
+    """A small block with nothing to gather is reduced with the others like it, at the end."""
+    return is_gathered or elements >= _SMALLEST_REDUCTION
 
 
 class Limits(NamedTuple):
