@@ -4,7 +4,7 @@
 from ds_xpu.ops.core import first_use  # noqa: F401
 from ds_xpu.ops.fp_quantizer.fp_dequantize import fp_dequantize, fp_scales
 from ds_xpu.ops.fp_quantizer.fp_quantize import fp_quantize
-from ds_xpu.ops.optimizers import adam8bit, square_sums  # noqa: F401
+from ds_xpu.ops.optimizers import adam8bit, checksum, square_sums  # noqa: F401
 from ds_xpu.ops.optimizers.adam import adam_step
 from ds_xpu.ops.optimizers.lamb import lamb_step
 from ds_xpu.ops.optimizers.lion import lion_step

@@ -27,8 +27,8 @@ def _wrap_engine() -> None:
     @wraps(stock_zero_grad)
     def zero_grad(engine: Any) -> None:
         stock_zero_grad(engine)
-        if hasattr(engine.optimizer, "discard_unless_stepped"):
-            engine.optimizer.discard_unless_stepped()
+        if hasattr(engine.optimizer, "discard_unless_summing"):
+            engine.optimizer.discard_unless_summing()
 
     DeepSpeedEngine.backward, DeepSpeedEngine.zero_grad = backward, zero_grad
 

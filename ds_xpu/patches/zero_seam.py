@@ -5,7 +5,8 @@ from functools import partial
 from ds_xpu.patches import Patch
 from ds_xpu.zero import seam
 
-_SEAM = ("deepspeed.runtime.engine:DeepSpeedEngine._configure_optimizer",)
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+_SEAM = (f"{_ENGINE}._configure_optimizer", f"{_ENGINE}._configure_zero_optimizer")
 
 EVERY_JOB = Patch(
     name="zero",

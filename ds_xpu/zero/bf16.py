@@ -10,9 +10,8 @@ from deepspeed import comm as dist
 from deepspeed.runtime.utils import all_gather_dp_groups
 from torch import Tensor
 
-from ds_xpu.zero import upstream
-from ds_xpu.zero.edits import adopt, return_moved, wrap_accessors
-from ds_xpu.zero.eight_bit.fragments import show_values
+from ds_xpu.zero import accessors, upstream
+from ds_xpu.zero.edits import adopt, return_moved
 from ds_xpu.zero.step.norm import as_tensor, grad_scale, say_skipped
 from ds_xpu.zero.step.replicated import read_replicated
 from ds_xpu.zero.step.update import Shard, update
@@ -41,7 +40,7 @@ class Bf16(Wrapper, upstream.StockBf16):
         self.clear_hp_grads()
 
     def watched_weights(self) -> tuple[Iterable[Tensor], Sequence[Tensor]]:
-        return chain(*self.bf16_groups), self.bf16_groups_flat
+        return chain(*self.bf16_groups), list(map(self._own_weights, range(len(self.masters))))
 
     def adopt_edits(self) -> None:
         for index, params in enumerate(self.bf16_groups):
@@ -59,10 +58,11 @@ class Bf16(Wrapper, upstream.StockBf16):
 
     def _link_all_hp_params(self) -> None:
         super()._link_all_hp_params()
-        if self.has_8_bit_moments:
-            show_values(self.optimizer, self.bf16_groups, self.fp32_groups_flat_partition)
-        for param in chain(*self.bf16_groups):
-            wrap_accessors(param, self)
+        accessors.install(self, self.bf16_groups)
+
+    @property
+    def masters(self) -> list[Tensor]:
+        return self.fp32_groups_flat_partition
 
     def _own_weights(self, index: int) -> Tensor:
         rank = dist.get_rank(group=self.real_dp_process_group[index])

@@ -15,11 +15,13 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 
 # It derives from ZeRO-3's class, so it must be loaded before that name is swapped.
 from deepspeed.runtime.superoffload import superoffload_stage3  # noqa: F401
+from deepspeed.runtime.utils import is_optimized_parameter
 from deepspeed.runtime.zero import stage3 as stock_stage3
 
 from ds_xpu.optim import AdamW8bit
-from ds_xpu.zero import ADAMW_8BIT, choice, groups, offloads, routes, scope
+from ds_xpu.zero import ADAMW_8BIT, choice, earlier_engines, groups, offloads, routes, scope
 from ds_xpu.zero.bf16 import Bf16
+from ds_xpu.zero.freezing import Freezing
 from ds_xpu.zero.offload.stage3 import Stage3Offloaded
 from ds_xpu.zero.offload.stage12 import Stage12Offloaded
 from ds_xpu.zero.stage0 import Stage0Flat, Stage0PerTensor
@@ -54,11 +56,15 @@ def our_wrappers(engine: Any) -> Iterator[None]:
         if not _is_ours_to_serve(engine):
             return stock(*args, **kwargs)
         built = True
+        given = [p for group in engine.basic_optimizer.param_groups for p in group["params"]]
+        earlier_engines.take_over(engine, filter(is_optimized_parameter, given))
         groups.drop_untrained(engine.basic_optimizer)
         if engine.zero_optimization() or ours is Bf16:
             groups.check_order(engine)
         fused = choice.decide(engine, ours)
-        return _variant(engine, ours, fused)(engine, fused, *args, **kwargs)
+        wrapper = _variant(engine, ours, fused)(engine, fused, *args, **kwargs)
+        wrapper.freezing = Freezing(given, engine.param_names)
+        return wrapper
 
     if scope.every_job:
         routes.check_collectives(engine)
@@ -71,6 +77,8 @@ def our_wrappers(engine: Any) -> Iterator[None]:
         yield
     if not built and _is_ours_to_serve(engine):
         choice.decide(engine, None)
+        given = [p for group in engine.basic_optimizer.param_groups for p in group["params"]]
+        earlier_engines.take_over(engine, filter(is_optimized_parameter, given))
 
 
 def _variant(engine: Any, ours: Any, fused: bool) -> Any:

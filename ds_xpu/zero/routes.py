@@ -22,6 +22,7 @@ def config_obstacle(config: Any, fused: bool, nodes: int = 1) -> str | None:
         # At ZeRO-3 any optimizer finds its gradients where it expects them, but Muon.
         "the optimizer's step is not fused": not fused
         and (not is_3 or offloads(zero) or config.optimizer_name == "muon"),
+        "elastic_checkpoint is on": not is_3 and zero.elastic_checkpoint,
         "reduce_scatter is off": not zero.reduce_scatter,
         "gradients are scaled before they are summed": config.prescale_gradients
         or config.gradient_predivide_factor != 1,

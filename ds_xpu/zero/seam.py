@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any
 
 from ds_xpu import versions
-from ds_xpu.launch.rank import warn_once_per_job
+from ds_xpu.launch.rank import tell, warn_once_per_job
 from ds_xpu.zero import ADAMW_8BIT, scope, stock_step_asked_for
 
 
@@ -31,7 +31,20 @@ def install(every_job: bool) -> None:
         with our_wrappers(engine):
             stock(engine, optimizer_for(engine, client_optimizer), *args, **kwargs)
 
+    stock_zero = deepspeed.DeepSpeedEngine._configure_zero_optimizer
+
+    @wraps(stock_zero)
+    def configure_zero(engine: Any, optimizer: Any) -> Any:
+        wrapper = stock_zero(engine, optimizer)
+        if optimizer is None and scope.every_job:
+            from ds_xpu.zero.earlier_engines import share_gathering
+
+            if not share_gathering(engine, wrapper):
+                tell("DeepSpeed's own gathering is in use, since this engine has no optimizer.")
+        return wrapper
+
     DEEPSPEED_OPTIMIZERS.append(ADAMW_8BIT)
+    deepspeed.DeepSpeedEngine._configure_zero_optimizer = configure_zero
     deepspeed.DeepSpeedEngine._configure_optimizer = configure
 
 

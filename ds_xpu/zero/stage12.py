@@ -20,10 +20,10 @@ from deepspeed.runtime.zero.stage_1_and_2 import (
 from torch import Tensor
 
 from ds_xpu.ops.optimizers.square_sums import square_sums
-from ds_xpu.zero import stock_step_asked_for, upstream
+from ds_xpu.zero import accessors, stock_step_asked_for, upstream
 from ds_xpu.zero.agreement import OTHER_PATHS, Trail
-from ds_xpu.zero.edits import adopt, return_moved, wrap_accessors
-from ds_xpu.zero.eight_bit.fragments import show_values
+from ds_xpu.zero.edits import adopt, return_moved
+from ds_xpu.zero.reduction.saved_state import INTERLEAVED, in_stock_order
 from ds_xpu.zero.reduction.strategies import OneRank, reduction_for
 from ds_xpu.zero.step.norm import (
     GradientNorm,
@@ -34,6 +34,7 @@ from ds_xpu.zero.step.norm import (
     sums_to_norms,
 )
 from ds_xpu.zero.step.update import Shard, update
+from ds_xpu.zero.wire.wire import Wire
 from ds_xpu.zero.wrapper import Wrapper, timed
 
 _MOVED_APART = (OffloadStateTypeEnum.hp_params, OffloadStateTypeEnum.lp_params)
@@ -48,7 +49,6 @@ class Stage12(Wrapper, upstream.StockStage12):
         self.reduction = reduction_for(engine, fused)(self)
         self._share_masters()
         self._added: set[int] = set()  # the parameters that this backward pass has handed over
-        self._outer_task = -1
         self._watch_for_repeats()
 
     # The backward pass. Under reentrant checkpoints, a module that is used twice has two gradients.
@@ -66,12 +66,8 @@ class Stage12(Wrapper, upstream.StockStage12):
             self.independent_gradient_partition_epilogue()
             self.set_gradient_accumulation_boundary(is_boundary)
 
-    def backward_prologue(self) -> None:
-        self._outer_task = torch._C._current_graph_task_id()
-        super().backward_prologue()
-
     def reduce_independent_p_g_buckets_and_remove_grads(self, param: Tensor, i: int) -> None:
-        is_nested = torch._C._current_graph_task_id() not in (self._outer_task, -1)
+        is_nested = torch._C._current_graph_task_id() not in (self._backward_task, -1)
         if is_nested and not self.partition_gradients:
             return  # ZeRO-1 holds whole gradients anyway, so `reduce_gradients` can take it
         if self.get_gradient_for_reduction(param) is not None:
@@ -206,20 +202,28 @@ class Stage12(Wrapper, upstream.StockStage12):
     # Weights that the script sets.
 
     def watched_weights(self) -> tuple[Iterable[Tensor], Sequence[Tensor]]:
-        return chain(*self.bit16_groups), self.bit16_groups_flat
+        if OffloadStateTypeEnum.lp_params in self.offloaded_states:
+            return (), ()
+        return chain(*self.bit16_groups), [weight for _, weight in self._masters_and_weights()]
 
     def adopt_edits(self) -> None:
         if OffloadStateTypeEnum.lp_params in self.offloaded_states:
             return
-        for index, master in enumerate(self.single_partition_of_fp32_groups):
-            self._whole_weights(index)
-            adopt(master, self._own_weights(index))
+        for index, flat in enumerate(self.bit16_groups_flat):
+            params = self.round_robin_bit16_groups[index]
+            return_moved(params, self.round_robin_bit16_offsets[index], flat)
+        self._adopt(self._masters_and_weights())
 
-    def _whole_weights(self, index: int) -> Tensor:
-        """A group's flat weights, with any parameter that the script has pointed elsewhere."""
-        flat, starts = self.bit16_groups_flat[index], self.round_robin_bit16_offsets[index]
-        return_moved(self.round_robin_bit16_groups[index], starts, flat)
-        return flat
+    def _adopt(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        for master, weight in pairs:
+            adopt(master, weight)
+
+    def _masters_and_weights(self) -> list[tuple[Tensor, Tensor]]:
+        return [(master, self._own_weights(index)) for index, master in enumerate(self.masters)]
+
+    @property
+    def masters(self) -> list[Tensor]:
+        return self.single_partition_of_fp32_groups
 
     def show_masters(self) -> None:
         self.update_lp_params()
@@ -254,10 +258,7 @@ class Stage12(Wrapper, upstream.StockStage12):
 
     def _link_all_hp_params(self) -> None:
         super()._link_all_hp_params()
-        if self.has_8_bit_moments:
-            show_values(self.optimizer, self.bit16_groups, self.single_partition_of_fp32_groups)
-        for param in chain(*self.bit16_groups):
-            wrap_accessors(param, self)
+        accessors.install(self, self.bit16_groups)
 
     def _get_groups_without_padding(self, groups_with_padding: list[Tensor]) -> list[Tensor]:
         masters = super()._get_groups_without_padding(groups_with_padding)
@@ -266,8 +267,10 @@ class Stage12(Wrapper, upstream.StockStage12):
         # torch saves all the storage behind a view, which here is every rank's partition.
         return [master.detach().to("cpu", copy=True) for master in masters]
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super().load_state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict_list: Any, *args: Any, **kwargs: Any) -> None:
+        if any(each and INTERLEAVED in each for each in state_dict_list or ()):
+            state_dict_list = in_stock_order(state_dict_list, Wire(self.engine, overlaps=False))
+        super().load_state_dict(state_dict_list, *args, **kwargs)
         if self.has_8_bit_moments:  # which drops DeepSpeed's views of the loaded values
             self._relink_hp_params_optimizer_state()
 

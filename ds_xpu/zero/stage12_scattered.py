@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_xpu.zero import accessors
+from ds_xpu.zero.accessors import Fragment
 from ds_xpu.zero.edits import adopt
+from ds_xpu.zero.reduction.saved_state import marked
 from ds_xpu.zero.reduction.scatter import Scatter
 from ds_xpu.zero.reduction.sums import Sums
 from ds_xpu.zero.stage12 import Stage12
@@ -23,8 +26,9 @@ class Stage12Scattered(Stage12):
 
     def __init__(self, engine: Any, fused: bool, *args: Any, **kwargs: Any) -> None:
         self._interleaved: set[Part] = {"gradients"}  # the rest is in DeepSpeed's order
-        self._interleave_on_reload: set[Part] = set()
-        self._has_new_sums = False
+        self._has_new_sums = self._is_watched = self._is_in_checkpoint = False
+        # Compressed weights lag behind their masters, so only a copy can show which were set.
+        self._unedited: list[Tensor] | None = None
         super().__init__(engine, fused, *args, **kwargs)
         self.wire = Wire(engine, kwargs["overlap_comm"] or self._streams)
         self.scatter = Scatter(self, engine.module, self.wire, self._new_sums(), self._new_share)
@@ -55,7 +59,8 @@ class Stage12Scattered(Stage12):
         self.scatter.begin(in_outer_task=True)
 
     def reduce_independent_p_g_buckets_and_remove_grads(self, param: Tensor, i: int) -> None:
-        self.scatter.add(param)
+        if self.is_in_backward:  # any other pass leaves its gradients to the next, or to the step
+            self.scatter.add(param)
 
     def independent_gradient_partition_epilogue(self) -> None:
         self.scatter.finish()
@@ -82,22 +87,25 @@ class Stage12Scattered(Stage12):
         self.wire.log_step()
 
     def check_ranks(self) -> None:
-        """Each bucket carries its own check."""
+        """Each bucket carries its own check. But one rank's step hook changes what all send."""
+
+        def note(counts: list[float]) -> None:
+            self._is_watched = bool(counts[0])
+
+        ours = torch.full((), float(is_watched(self.optimizer)), device=self.wire.device)
+        self.readings.ask(ours, note, (self.wire.group,))
 
     def _read_gradients(self) -> GradientNorm:
-        if not self.scatter.shares and not self._has_new_sums:
-            raise RuntimeError("There is no gradient: call engine.backward before the step.")
-        late = self._complete_sums(self.readings)
+        late = self.scatter.ask_if_late(self.readings)
         found = self._read_norm()
         if any(late):
+            self._arrange(["gradients"], interleaved=True)
             self.scatter.send_late()
             found = self._read_norm()
+        if not self.scatter.shares:
+            raise RuntimeError("There is no gradient: call engine.backward before the step.")
         found = found._replace(overflow=found.norm == math.inf and self.check_grad_overflow)
         return found if self.compute_grad_norm else found._replace(norm=0.0)
-
-    def _complete_sums(self, readings: Readings) -> list[float]:
-        was_new, self._has_new_sums = self._has_new_sums, False
-        return self.scatter.ask_if_late(readings) if was_new else []
 
     def _read_norm(self) -> GradientNorm:
         if not (self.check_grad_overflow or self.compute_grad_norm):
@@ -107,9 +115,8 @@ class Stage12Scattered(Stage12):
         return read_sums(self.readings, {(self.dp_process_group,): total})
 
     def _update_groups(self, scale: float) -> None:
-        # A hook sees the optimizer's tensors, and may ask `safe_get_*` about them.
-        self._arrange(PARTS, interleaved=not is_watched(self.optimizer))
-        self._show_gradients()
+        # A hook sees the optimizer's tensors, and expects DeepSpeed's order.
+        self._arrange(PARTS, interleaved=not self._is_watched)
         super()._update_groups(scale)
 
     def _update(self, index: int, scale: float) -> None:
@@ -127,7 +134,7 @@ class Stage12Scattered(Stage12):
 
     def _share_weights(self) -> None:
         self._forget_sums()
-        self._arrange(["masters"], interleaved=True)
+        self._arrange(["masters", "moments"], interleaved=True)
         for index, layout in enumerate(self.scatter.layouts):
             ours = self._new_weights(index)
             for span in layout.spans:
@@ -136,25 +143,73 @@ class Stage12Scattered(Stage12):
                     self.wire.gather_changes(span.first, span.held(ours), weights)
                 else:
                     self.wire.gather(span.first, [span.held(ours)], [weights])
+        self._copy_unedited()
 
-    # DeepSpeed's order, for whoever else reads or writes the state.
+    # Weights that the script sets.
 
-    def settle(self, parts: Iterable[Part] = PARTS) -> None:
-        super().settle(parts)
-        if self._is_stepping:
-            return
-        if "gradients" in parts:
+    @property
+    def weights_match_masters(self) -> bool:
+        return super().weights_match_masters and self._unedited is None
+
+    def _masters_and_weights(self) -> list[tuple[Tensor, Tensor]]:
+        if "masters" not in self._interleaved:
+            return super()._masters_and_weights()
+        groups = zip(self.scatter.layouts, self.masters, self.bit16_groups_flat, strict=True)
+        return [
+            (span.held(master), span.row(flat, self.wire.rank))
+            for layout, master, flat in groups
+            for span in layout.spans
+        ]
+
+    def _adopt(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        if self._unedited is None:
+            return super()._adopt(pairs)
+        for (master, weight), unedited in zip(pairs, self._unedited, strict=True):
+            adopt(master, weight, unedited)
+            unedited.copy_(weight)
+
+    def _copy_unedited(self) -> None:
+        if self.wire.quantizes_weights:
+            self._unedited = None  # first, so that there are never two copies
+            self._unedited = [weight.detach().clone() for _, weight in self._masters_and_weights()]
+
+    # `safe_get_*` and `safe_set_*`.
+
+    def _link_all_hp_params(self) -> None:
+        super()._link_all_hp_params()
+        accessors.install(self, self.bit16_groups, with_gradients=True)
+
+    def fragments(self, index: int, param: Any, part: Part) -> list[Fragment]:
+        if part == "masters" and self._unedited is not None:
+            self.adopt_edits_now()
+        if part not in self._interleaved:
+            return super().fragments(index, param, part)
+        return self.scatter.fragments_of.get(param, [])
+
+    def complete_gradients(self) -> None:
+        """Sends what came too late for its bucket. Every rank must call it."""
+        was_new, self._has_new_sums = self._has_new_sums, False
+        if was_new and not self._is_stepping:
             readings = Readings()
-            late = self._complete_sums(readings)
+            late = self.scatter.ask_if_late(readings)
             readings.read()
             if any(late):
                 self.scatter.send_late()
-            self.scatter.sums.expose()
-        self._arrange(parts, interleaved=False)
-        if "gradients" in parts:
-            self._show_gradients()
+
+    def drop_unsent_gradient(self, param: Any) -> None:
+        self.scatter.drop_unsent(param)
+
+    def gradient_of_group(self, index: int) -> Tensor:
+        if index not in self.scatter.shares:
+            raise ValueError("Gradients are only available after backward and before engine.step.")
+        self.wire.lane.join()
+        self.scatter.sums.expose()
+        return self.scatter.shares[index]
+
+    # DeepSpeed's order, for checkpoints.
 
     def _arrange(self, parts: Iterable[Part], interleaved: bool) -> None:
+        """Puts these parts of the state in one order or the other. Every rank must call it."""
         moving = [part for part in parts if (part in self._interleaved) != interleaved]
         for part in moving:
             for index, layout in enumerate(self.scatter.layouts):
@@ -173,56 +228,43 @@ class Stage12Scattered(Stage12):
         state = self.optimizer.state.get(master, {})
         return [state[key] for key in sorted(state) if getattr(state[key], "ndim", 0)]
 
-    def _show_gradients(self) -> None:
-        """As `safe_get_full_grad` looks them up: a piece for each parameter."""
-        for index, sums in (
-            self.scatter.shares.items() if "gradients" not in self._interleaved else ()
-        ):
-            ours = (param for param in self.bit16_groups[index] if param._hp_mapping is not None)
-            places = {p._index_in_param_group: p._hp_mapping.hp_fragment_address for p in ours}
-            self.averaged_gradients[index] = [
-                sums.narrow(0, places[at].start, places[at].numel) if at in places else None
-                for at in range(max(places, default=-1) + 1)
-            ]
+    def _to_stock_order(self) -> None:
+        self.adopt_edits_now()
+        self._arrange(["masters", "moments"], interleaved=False)
+        self._copy_unedited()
+        self.edits.remember(*self.watched_weights())
 
-    def adopt_edits(self) -> None:
-        if "masters" not in self._interleaved:
-            return super().adopt_edits()
-        for index, layout in enumerate(self.scatter.layouts):
-            master, flat = self.single_partition_of_fp32_groups[index], self._whole_weights(index)
-            for span in layout.spans:
-                adopt(span.held(master), span.rows(flat, self.wire.ranks)[self.wire.rank])
+    def checkpoint_event_prologue(self) -> None:
+        self.wire.verify()  # the last gathers, whose weights are about to be saved
+        self._to_stock_order()
+        self._is_in_checkpoint = True
 
-    def refresh_fp32_params(self) -> None:
-        self._interleaved.discard("masters")  # which are now copied from the weights
-        super().refresh_fp32_params()
+    def checkpoint_event_epilogue(self) -> None:
+        self._is_in_checkpoint = False
 
-    def update_lp_params(self) -> None:
-        self._arrange(["masters"], interleaved=False)
-        super().update_lp_params()
-
-    def offload_states(self, *args: Any, **kwargs: Any) -> None:
-        self._interleave_on_reload |= self._interleaved - {"gradients"}
-        self.settle(["masters", "moments"])
-        super().offload_states(*args, **kwargs)
-
-    def reload_states(self, *args: Any, **kwargs: Any) -> None:
-        """Everything comes back as it was."""
-        super().reload_states(*args, **kwargs)
-        parts, self._interleave_on_reload = sorted(self._interleave_on_reload), set()
-        self._arrange(parts, interleaved=True)
+    def state_dict(self) -> Any:
+        saved = super().state_dict()
+        if self.wire.ranks == 1 or not self._interleaved & {"masters", "moments"}:
+            return saved
+        return marked(saved, self.masters, self.scatter.bucket_size)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._arrange(["masters", "moments"], interleaved=False)
         super().load_state_dict(*args, **kwargs)
-        if self.wire.quantizes_weights:
-            self.edits.remember(*self.watched_weights())
-
-    def state_dict(self) -> Any:
-        self.wire.verify()  # the last gathers, whose weights are about to be saved
-        return super().state_dict()
 
     def show_masters(self) -> None:
-        """4-bit differences leave the weights a little behind, and a resumed run must be too."""
-        if not self.wire.quantizes_weights:
+        """Keeps a checkpoint's compressed weights, so that a resumed run continues exactly."""
+        if self.wire.quantizes_weights and self._is_in_checkpoint:
+            self._copy_unedited()
+        else:
             super().show_masters()
+
+    def refresh_fp32_params(self) -> None:
+        for master, weight in self._masters_and_weights():
+            master.data.copy_(weight.data)
+        self._unedited = None
+
+    def update_lp_params(self) -> None:
+        self._arrange(["masters", "moments"], interleaved=False)
+        super().update_lp_params()
+        self._unedited = None

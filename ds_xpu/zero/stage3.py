@@ -12,6 +12,7 @@ import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.utils import is_model_parallel_parameter
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.stage3 import OPTIMIZER_STEP_TIMER
 from deepspeed.runtime.zero.utils import get_norm_dtype
 from torch import Tensor
@@ -60,6 +61,12 @@ class Stage3(Wrapper, upstream.StockStage3):
         """DeepSpeed calls this once for each bucket, with the parameters in their final order."""
         self._reduced.add([param.ds_id for param in params])
         return super()._gradient_averaging_world_size(params, *args)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Unlike the engine's, this one starts the sum anew in stock DeepSpeed too."""
+        if self._last_backward == self.engine.micro_steps:
+            self.discard_gradients()
+        super().zero_grad(set_to_none)
 
     def discard_gradients(self) -> None:
         if self.backward_is_unfinished:
@@ -134,7 +141,27 @@ class Stage3(Wrapper, upstream.StockStage3):
     def _update(self, index: int, shard: Shard, scale: float) -> None:
         update(self.optimizer, [shard], scale)
 
-    # Weights that the script sets, which it can only do through `GatheredParameters`.
+    def _post_step(self, timer_names: set[str]) -> None:
+        self.restore_frozen()
+        self._gather_persistent()
+        super()._post_step(timer_names)
+
+    def _gather_persistent(self) -> None:
+        """DeepSpeed gathers whichever persistent weights are missing after this."""
+
+    # Weights that the script sets or freezes.
+
+    def weights_of(self, param: Any) -> Tensor:
+        if param.ds_tensor.final_location == "nvme":
+            raise RuntimeError(
+                f"{self.engine.param_names[param]} was frozen after deepspeed.initialize, and with "
+                "its weights on NVMe it would go on moving. Call deepspeed.initialize again."
+            )
+        return param.ds_tensor.detach()
+
+    def restore_frozen(self) -> None:
+        if self.freezing.restore():
+            Stage3.adopt_edits(self)
 
     def watched_weights(self) -> tuple[Iterable[Tensor], Sequence[Tensor]]:
         if self.swap_optimizer or self.params_in_nvme_and_cpu:
@@ -151,8 +178,11 @@ class Stage3(Wrapper, upstream.StockStage3):
         """`safe_set_*` would leave the model with the old weights."""
         if param.requires_grad and param.ds_tensor.numel() == value.numel():
             param.ds_tensor.data.copy_(value.flatten())
-            if param.ds_persist and not param.ds_active_sub_modules:
-                param.partition()  # so that it is gathered anew
+            self.parameter_offload.partition_changed(param)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._partition_all_parameters()  # or the model would go on with the gathered weights
+        super().load_state_dict(*args, **kwargs)
 
     # The norm under offload, which DeepSpeed takes from an fp64 copy of each gradient.
 
@@ -171,7 +201,7 @@ class Stage3(Wrapper, upstream.StockStage3):
     def _get_fp32_opt_state_partition(
         self, param: Any, release_swap_buffers: bool, optim_state_key: str | None = None
     ) -> tuple[Tensor, int]:
-        self.settle()
+        self.adopt_edits_now()
         if not (
             self.has_8_bit_moments and optim_state_key and names_moment(optim_state_key, param)
         ):
@@ -193,6 +223,8 @@ class Stage3(Wrapper, upstream.StockStage3):
         ]
         padded = torch.nn.functional.pad(part, (0, size - len(part)))
         self.set_local_hp_param(padded, param, optim_state_key)
+        if optim_state_key is None and param.ds_status is ZeroParamStatus.AVAILABLE:
+            param.data.copy_(value.reshape(param.ds_shape))
 
     def set_local_hp_param(self, value: Tensor, param: Any, optim_state_key: Any = None) -> None:
         with self._lending(param, optim_state_key):

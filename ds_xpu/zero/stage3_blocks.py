@@ -1,6 +1,6 @@
 """The wrapper for ZeRO-3 where our own gathering serves: see `gathering/passes.py`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -27,6 +27,7 @@ class Stage3Blocks(Stage3):
         ours = {"contiguous_gradients": False, "zero_quantized_weights": False}
         super().__init__(engine, fused, *args, **kwargs | ours)
         self.sums = self._new_sums()
+        self._late: list[float] = []  # once read, how many ranks have gradients left to reduce
 
     def _new_sums(self) -> Sums:
         return Sums()
@@ -36,9 +37,9 @@ class Stage3Blocks(Stage3):
 
     # The backward pass.
 
-    def backward_prologue(self) -> None:
-        super().backward_prologue()
-        self.parameter_offload.passes.defers_reductions = self._coalesce_grad_reduction
+    @property
+    def defers_reductions(self) -> bool:
+        return self._coalesce_grad_reduction
 
     def create_reduce_and_remove_grad_hooks(self) -> None:
         gathering, trained = self.parameter_offload, set(chain(*self.fp16_groups))
@@ -48,10 +49,9 @@ class Stage3Blocks(Stage3):
             params = [param for param in members if param in trained]
             buckets = into_buckets(params, self._types_of, max(size // self.wire.ranks, 1))
             self._buckets.append([(cuts, self._rows_of(cuts)) for cuts in buckets])
-            gathering.passes.trained_in[number] = len(params)
-            note = partial(_note_gradient, gathering.passes, number)
-            self._grad_acc_hooks += (p.register_post_accumulate_grad_hook(note) for p in params)
-        gathering.store.reduce_block = self._reduce_block
+            note = gathering.passes.note_gradient
+            self._grad_acc_hooks += _hooks(members, partial(note, number))
+        gathering.store.reduce_block, gathering.passes.owner = self._reduce_block, self
         # DeepSpeed's class shows these to scripts.
         leaves = get_z3_leaf_modules(self.module)
         self.leaf_parameters = {leaf: list(leaf.parameters()) for leaf in leaves}
@@ -75,6 +75,7 @@ class Stage3Blocks(Stage3):
 
     def _reduce_block(self, number: int) -> None:
         grads = {}
+        self.parameter_offload.passes.arrived.pop(number, None)
         for param in self.parameter_offload.reduced_with[number]:
             if param.grad is not None and self.get_param_id(param) in self.grad_position:
                 grads[param], param.grad = param.grad.detach().contiguous(), None
@@ -116,28 +117,73 @@ class Stage3Blocks(Stage3):
 
     def discard_gradients(self) -> None:
         super().discard_gradients()
+        self.parameter_offload.passes.arrived.clear()
         self.wire.lane.join()
         self.sums.clear()
 
     # The step.
 
     def step(self, closure: Any = None) -> None:
+        self.parameter_offload.store.keep_edits()
         super().step(closure)
         self.sums.clear()
         self.wire.log_step()
 
     def check_ranks(self) -> None:
+        """Also reduces what a backward pass other than the engine's has left."""
+        is_late, counts = bool(self.parameter_offload.passes.arrived), list[float]()
+        flag = torch.full((), float(is_late), device=self.wire.device)
+        self.readings.ask(flag, counts.extend, (self.wire.group,))
+        self._late = counts
         self.wire.report_to(self.readings)
+
+    def _pre_step(self) -> None:
+        if not self.fused:
+            self._reduce_late()
+        super()._pre_step()
+
+    def _reduce_late(self) -> bool:
+        if is_late := any(self._late):
+            self.independent_gradient_partition_epilogue()
+            self.wire.verify()
+        self._late = []
+        return is_late
 
     def _scaled_norm(self) -> float:
         total = self.sums.square_sums(list(chain(*self.averaged_gradients.values())))
         sums = {(self.dp_process_group,): total}
-        return read_sums(self.readings, sums, limit=self._norm_limit).norm
+        norm = read_sums(self.readings, sums, limit=self._norm_limit).norm
+        return self._scaled_norm() if self._reduce_late() else norm
 
-    def _post_step(self, timer_names: Iterable[str]) -> None:
+    def _gather_persistent(self) -> None:
         self.parameter_offload.gather_persistent()
-        super()._post_step(set(timer_names))
+
+    # A script may set a persistent weight in place, since it is always there.
+
+    def watched_weights(self) -> tuple[Iterable[Tensor], Sequence[Tensor]]:
+        persistent = self.parameter_offload.store.persistent
+        return super().watched_weights()[0], persistent.params if persistent.is_available else ()
+
+    def adopt_edits(self) -> None:
+        persistent = self.parameter_offload.store.persistent
+        for param in persistent.params:
+            persistent.write_back(param)
+        super().adopt_edits()
+
+    def checkpoint_event_prologue(self) -> None:
+        self.parameter_offload.store.keep_edits()
+        self.adopt_edits_now()
+        super().checkpoint_event_prologue()
+
+    def checkpoint_event_epilogue(self) -> None:
+        self._gather_persistent()
+        super().checkpoint_event_epilogue()
 
 
-def _note_gradient(passes: Any, number: int, _param: Tensor) -> None:
-    passes.note_gradient(number)
+def _hooks(params: list[Any], note: Callable[[Any, Tensor], None]) -> Iterator[Any]:
+    """On frozen parameters too, which the script may unfreeze."""
+    for param in filter(Tensor.is_floating_point, params):
+        is_trained = param.requires_grad
+        param.requires_grad = True
+        yield param.register_hook(partial(note, param))
+        param.requires_grad = is_trained

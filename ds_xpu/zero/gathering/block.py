@@ -1,12 +1,17 @@
-"""A block's whole weights: one buffer for each type, which exists only while it is needed."""
+"""A block's whole weights, which exist only while they are needed.
+
+Releasing a block only drops our references. Whoever still has a view of a weight keeps its memory.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.runtime.zero.partition_parameters import (
+    DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR,
+    ZeroParamStatus,
+)
 from torch import Tensor
 
 from ds_xpu.runtime.host_memory import on_device, transfer
@@ -14,7 +19,12 @@ from ds_xpu.zero.wire.buckets import Cut
 from ds_xpu.zero.wire.lane import wait
 from ds_xpu.zero.wire.wire import Wire
 
-_ALIGNMENT = 64  # elements, so that matrix products find every weight aligned
+AVAILABLE, NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
+
+
+def is_held_by_script(param: Any) -> bool:
+    """Whether it is inside `GatheredParameters`, which will partition it again."""
+    return DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR in vars(param)
 
 
 def into_buckets(
@@ -49,98 +59,96 @@ class Block:
         self.holders = 0  # the running modules that use it
         self.is_ahead = False  # it was fetched for a turn that has not come yet
         self.is_filled = False
-        # Autograd's saved tensors are views of the buffers, and must find them filled again.
-        self.is_saved = False
-        self.is_exposed = False  # the script may hold views too, and may read them at any time
-        self._buffers: list[Tensor] = []
-        self._rows: dict[Any, Tensor] = {}  # each weight's room, with a row for each rank
-        self._wholes: dict[Any, Tensor] = {}  # the same, in the weight's shape
+        # By the parameter's id, since a tensor's own hash is slow.
+        self.wholes: dict[int, Tensor] = {}
         self._nothing = {param.dtype: param.data.new_empty(0) for param in params}
-        self._shown: list[Any] = []
-        self._versions: list[int] = []
+        self._shown: dict[int, tuple[Any, int]] = {}  # with its version at the time
+        self._versions: list[int] = []  # of the partitions, when they were gathered
         self._ready: Any = None
 
     @property
     def is_available(self) -> bool:
-        return all(param.ds_status is ZeroParamStatus.AVAILABLE for param in self.params)
+        return all(param.ds_status is AVAILABLE for param in self.params)
 
     @property
     def is_stale(self) -> bool:
-        """`GatheredParameters` may have changed the partitions."""
-        return self._versions != [param.ds_tensor._version for param in self.params]
+        """Whether `GatheredParameters` has changed a partition since it was gathered."""
+        return self.is_filled and self._versions != self._partition_versions()
 
     @torch.inference_mode(False)
     def fill(self, quantized: bool) -> None:
-        """Every rank must call this together, whether or not it needs the block."""
-        if self._is_its_partitions:
-            self.is_filled = True
-            return
-        if not self._buffers:
-            self._allocate()
-        for buffer in () if self.is_filled else self._buffers:
-            buffer.untyped_storage().resize_(buffer.nbytes)
-        if self.is_filled and self.is_available:  # the script may have changed them in place
-            rows = {param: torch.empty_like(each) for param, each in self._rows.items()}
-        else:
-            rows, self._versions = self._rows, [param.ds_tensor._version for param in self.params]
-        self.is_filled = True
-        self._ready = self._wire.lane.run(lambda: self._gather(rows, quantized))
-        if rows is not self._rows:
-            wait(self._ready)
+        """Gathers the weights. Every rank must call this together, whether it needs them or not."""
+        rows = {id(param): self._room_for(param) for param in self.params}
+        ready = self._wire.lane.run(lambda: self._gather(rows, quantized))
+        if self.is_filled:  # only other ranks needed it
+            return wait(ready)
+        self.is_filled, self._ready, self._versions = True, ready, self._partition_versions()
+        for param in self.params:
+            whole = rows[id(param)]
+            if whole.numel() > param.ds_numel:
+                whole = whole.view(-1)[: param.ds_numel]
+            self.wholes[id(param)] = whole.view(param.ds_shape)
 
     def show(self) -> None:
         """Points the parameters at the whole weights."""
         wait(self._ready)
         self._ready = None
         for param in self.params:
-            if param.ds_status is not ZeroParamStatus.AVAILABLE:
-                whole = self._wholes.get(param)
-                if whole is None:
-                    whole = param.ds_tensor.data[: param.ds_numel].view(param.ds_shape)
-                param.data = whole
-                param.ds_status = ZeroParamStatus.AVAILABLE
-                self._shown.append(param)
+            if param.ds_status is not AVAILABLE:
+                param.data, param.ds_status = self.wholes[id(param)], AVAILABLE
+                self._shown[id(param)] = param, param._version
+
+    def keep_edits(self) -> None:
+        """Writes to its partition each weight that was changed in place while it was whole."""
+        for key, (param, version) in self._shown.items():
+            if param._version != version and not is_held_by_script(param):
+                self.write_back(param)
+                self._shown[key] = param, param._version
+
+    def write_back(self, param: Any) -> None:
+        if param.ds_status is AVAILABLE:
+            was_stale, ours = self.is_stale, self.own_part(param)
+            param.ds_tensor.detach()[: len(ours)].copy_(ours)
+            if not was_stale:
+                self._versions = self._partition_versions()
+
+    def own_part(self, param: Any) -> Tensor:
+        """What this rank's partition holds of an available weight."""
+        size = param.partition_numel()
+        return param.data.reshape(-1)[size * self._wire.rank :][:size]
 
     def release(self) -> None:
-        if not self.is_filled:
-            return
         wait(self._ready)  # before its memory goes to another tensor
-        for param in self._shown:
-            param.data = self._nothing[param.dtype]
-            param.ds_status = ZeroParamStatus.NOT_AVAILABLE
-        if self.is_saved and not self.is_exposed:
-            for buffer in self._buffers:
-                buffer.untyped_storage().resize_(0)
-        else:  # whoever still has a view keeps the memory
-            self._buffers, self._rows, self._wholes = [], {}, {}
-        self._shown, self._ready = [], None
-        self.is_filled = self.is_exposed = False
+        for param, _ in self._shown.values():
+            if not is_held_by_script(param):
+                self.hide(param)
+        self.wholes, self._shown, self._ready, self.is_filled = {}, {}, None, False
 
-    @property
-    def _is_its_partitions(self) -> bool:
-        return self._wire.ranks == 1 and self.params[0].ds_tensor.device == self.params[0].device
+    def hide(self, param: Any) -> None:
+        param.data, param.ds_status = self._nothing[param.dtype], NOT_AVAILABLE
 
-    def _allocate(self) -> None:
-        ranks = self._wire.ranks
-        for dtype in dict.fromkeys(param.dtype for param in self.params):
-            params = [param for param in self.params if param.dtype == dtype]
-            sizes = [ranks * param.partition_numel() for param in params]
-            starts = list(accumulate((-(-n // _ALIGNMENT) * _ALIGNMENT for n in sizes), initial=0))
-            buffer = torch.empty(starts[-1], dtype=dtype, device=self._wire.device)
-            self._buffers.append(buffer)
-            for param, start, size in zip(params, starts, sizes, strict=False):
-                self._rows[param] = buffer[start : start + size].view(ranks, size // ranks)
-                self._wholes[param] = buffer[start : start + param.ds_numel].view(param.ds_shape)
+    def _partition_versions(self) -> list[int]:
+        return [param.ds_tensor._version for param in self.params]
 
-    def _gather(self, rows: dict[Any, Tensor], quantized: bool) -> None:
+    def _is_whole_already(self, param: Any) -> bool:
+        return self._wire.ranks == 1 and param.ds_tensor.device == param.device
+
+    def _room_for(self, param: Any) -> Tensor:
+        """With a row for each rank."""
+        if self._is_whole_already(param):
+            return param.ds_tensor.data
+        shape = self._wire.ranks, param.ds_tensor.ds_numel
+        return torch.empty(shape, dtype=param.dtype, device=self._wire.device)
+
+    def _gather(self, rows: dict[int, Tensor], quantized: bool) -> None:
         wire = self._wire
+        if wire.ranks == 1:
+            for param in self.params:
+                if not self._is_whole_already(param):
+                    transfer(rows[id(param)][0], param.ds_tensor.data)
+            return
+        gather = wire.gather_codes if quantized else wire.gather
         for index, cuts in enumerate(self._buckets):
-            pieces = [cut.of(cut.param.ds_tensor.data) for cut in cuts]
-            outputs = [cut.of(rows[cut.param]) for cut in cuts]
-            if wire.ranks == 1:
-                for output, piece in zip(outputs, pieces, strict=True):
-                    transfer(output[0], piece)
-            else:
-                pieces = [on_device(piece, wire.device) for piece in pieces]
-                gather = wire.gather_codes if quantized else wire.gather
-                gather(hash((self.number, index)), pieces, outputs)
+            pieces = [on_device(cut.of(cut.param.ds_tensor.data), wire.device) for cut in cuts]
+            outputs = [cut.of(rows[id(cut.param)]) for cut in cuts]
+            gather(hash((self.number, index)), pieces, outputs)

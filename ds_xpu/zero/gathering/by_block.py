@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
-from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
-from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict, ensure_zero_ordered_dict
 
 from ds_xpu.ops.core.library import never_compiled
 from ds_xpu.zero import upstream
-from ds_xpu.zero.gathering.block import Block
+from ds_xpu.zero.gathering.block import AVAILABLE, Block, is_held_by_script
 from ds_xpu.zero.gathering.finding import find_blocks
 from ds_xpu.zero.gathering.limits import Limits, is_reduced_alone
 from ds_xpu.zero.gathering.passes import Passes, Site
@@ -24,11 +23,15 @@ from ds_xpu.zero.wire.wire import Wire
 class _Watched(ZeROOrderedDict):
     """A module's parameters. Code such as a fused loss uses a weight without calling its module."""
 
-    touch: Callable[[Any], None]
+    touch: Callable[[Any], None] | None = None
+
+    def __reduce__(self) -> Any:
+        """A copy of the model is not the engine's."""
+        return dict, (dict(self.items()),)
 
     def __getitem__(self, key: str) -> Any:
         param: Any = dict.__getitem__(self, key)
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and self.touch:
             self.touch(param)
         return param
 
@@ -51,7 +54,14 @@ class ByBlock(upstream.StockGathering):
         members = [[p for p in each.params if p not in persistent] for each in found]
         members.append(self.persistent_parameters)
         blocks = [Block(number, each, self._wire, bucket) for number, each in enumerate(members)]
-        block_of = {param: block for block in blocks[:-1] for param in block.params}
+        self._block_of = {id(param): block for block in blocks for param in block.params}
+
+        def site_of(module: Any, number: int, is_outer: bool, recurse: bool) -> Site:
+            used = (p for p in module.parameters(recurse=recurse) if p not in persistent)
+            needed = list(dict.fromkeys(self._block_of[id(param)] for param in used))
+            inside = [param for param in module.parameters() if param not in persistent]
+            reads = type(module).forward is not torch.nn.Embedding.forward
+            return Site(number, needed, is_outer, inside, backward_reads=reads)
 
         # Which parameters' gradients go with each block.
         self.reduced_with: list[list[Any]] = [[] for _ in blocks]
@@ -62,18 +72,14 @@ class ByBlock(upstream.StockGathering):
         self._sites: dict[Any, Site] = {}
         order = []
         for each, block in zip(found, blocks, strict=False):
-            used = each.module.parameters(recurse=each.is_whole)
-            needed = list(dict.fromkeys(block_of[p] for p in used if p in block_of))
-            if not needed and self.reduced_with[block.number]:
-                needed = [block]
-            order += [each.number for each in needed]
-            self._sites[each.module] = Site(block.number, needed, is_outer=not each.is_whole)
+            site = site_of(each.module, block.number, not each.is_whole, each.is_whole)
+            self._sites[each.module] = site
+            order += [each.number for each in site.blocks]
             # A layer's parts may be called alone, or reach the loss by another way than its output.
             for inner in each.module.modules() if each.is_whole else ():
-                own = [block_of[p] for p in inner.parameters(recurse=False) if p in block_of]
-                if own and inner not in self._sites:
-                    number = len(blocks) + len(self._sites)
-                    self._sites[inner] = Site(number, list(dict.fromkeys(own)), is_outer=False)
+                site = site_of(inner, len(blocks) + len(self._sites), False, recurse=False)
+                if site.blocks:
+                    self._sites.setdefault(inner, site)
 
         sizes = [block.size for block in blocks]
         kept = limits.kept_for_backward(order, sizes)
@@ -82,48 +88,67 @@ class ByBlock(upstream.StockGathering):
         shared = (number for number, uses in Counter(order).items() if uses > 1)
         tied = {blocks[n] for n in shared if limits.kept_between_uses(sizes[n], sum(sizes))}
         self.store = Store(blocks, blocks[-1], self._wire, limits)
-        self.passes = Passes(self.store, block_of, tied)
+        self.passes = Passes(self.store, self._block_of, tied)
         self._register_deepspeed_module(self.module)
 
     def _register_deepspeed_module(self, module: Any, *_unused: Any) -> None:
         """TRL removes the hooks to generate, and then calls this."""
         passes = self.passes
-        leave = never_compiled(lambda _module, _inputs, output: passes.leave(output))
         for owner, site in self._sites.items():
-            enter = never_compiled(partial(_enter, passes, site))
+            enter, leave = (never_compiled(partial(each, passes, site)) for each in (_enter, _leave))
             self.forward_hooks += [
                 owner.register_forward_pre_hook(enter, prepend=True),
                 owner.register_forward_hook(leave, always_call=True),
             ]
-        for each in module.modules():
-            each._parameters.__class__ = _Watched
-            each._parameters.touch = lambda param: passes.touch(param)
+        self.watch_parameters()
+
+    def watch_parameters(self) -> None:
+        for each in self.module.modules():
+            ensure_zero_ordered_dict(each)
+            each._parameters.__class__, each._parameters.touch = _Watched, self.passes.touch
 
     def destroy(self) -> None:
         for hook in self.forward_hooks:
             hook.remove()
+        for each in self.module.modules():
+            if getattr(each._parameters, "touch", None) == self.passes.touch:
+                each._parameters.touch = None
 
     def release_backward_leftovers(self) -> None:
         self.passes.end_backward()
 
     def partition_all_parameters(self) -> None:
-        self.passes.end_backward()
+        self.passes.abandon()
         self.store.release_all()
         for param in self.module.parameters():
-            if param.ds_status is ZeroParamStatus.AVAILABLE:  # DeepSpeed gathered it
-                param.partition()
+            if getattr(param, "ds_status", None) is AVAILABLE and not is_held_by_script(param):
+                param.partition()  # DeepSpeed gathered it
 
     def gather_persistent(self) -> None:
         """Every rank is here together, so it needs no schedule."""
-        if self.store.persistent.params:
-            self.store.persistent.fill(quantized=False)
-            self.store.persistent.show()
+        persistent, self.store.is_outdated = self.store.persistent, False
+        if persistent.params:
+            persistent.release()
+            persistent.fill(quantized=False)
+            persistent.show()
+
+    def partition_changed(self, param: Any) -> None:
+        """This rank has set its partition, and the others may have set theirs."""
+        block = self._block_of[id(param)]
+        if param.ds_status is AVAILABLE:
+            ours = block.own_part(param)
+            ours.copy_(param.ds_tensor.data[: len(ours)])
+        self.store.is_outdated |= block is self.store.persistent
+        self.store.let_go(block)
 
     def abandon_pass(self) -> None:
-        """After a pass that failed halfway. The other ranks may have gone on to its end."""
-        self.passes.end_backward()
-        self.passes.reset()
+        self.passes.abandon()
+        self.store.release_unheld()
 
 
 def _enter(passes: Passes, site: Site, module: Any, _inputs: Any) -> None:
     passes.enter(site, module)
+
+
+def _leave(passes: Passes, site: Site, _module: Any, _inputs: Any, output: Any) -> None:
+    passes.leave(site, output)

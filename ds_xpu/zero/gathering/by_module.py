@@ -20,6 +20,10 @@ class ByModule(upstream.StockGathering):
                 self.gathered.add(param.ds_id)
         super().pre_sub_module_forward_function(sub_module)
 
+    def partition_changed(self, param: Any) -> None:
+        if param.ds_persist and not param.ds_active_sub_modules:
+            param.partition()  # so that it is gathered anew
+
     def abandon_pass(self) -> None:
         """After a pass that failed halfway."""
         self.release_backward_leftovers()

@@ -31,12 +31,12 @@ class Limits(NamedTuple):
         """`order` has the blocks as the forward pass uses them. The last are wanted again first."""
         kept, after = set[int](), 0
         backward = list(dict.fromkeys(reversed(order)))
-        # The later blocks run twice before a block's reuse. But DeepSpeed's prefetching holds on to
-        # weights for longer than that, and to let go sooner would send more bytes than it does.
-        passes = 1 if self.prefetch else 2
         for block, fetched_next in zip_longest(backward, backward[1:]):
             live = after + sizes[block] + (0 if fetched_next is None else sizes[fetched_next])
-            if passes * after >= self.reuse_distance or live > self.most_live:
+            # The later blocks run twice before a block's reuse. DeepSpeed keeps that much whatever
+            # is live, and more when it prefetches. To let go sooner would send more than it does.
+            has_room = self.prefetch and live <= self.most_live
+            if (1 if has_room else 2) * after >= self.reuse_distance:
                 break
             kept.add(block)
             after += sizes[block]

@@ -42,13 +42,16 @@ class Schedule:
         self._readings = Readings()
         self.current: Hashable | None = None  # which pass is running
 
-    def begin(self, key: Hashable) -> None:
+    def begin(self, key: Hashable, is_local: bool) -> None:
+        """A local pass leaves the other ranks alone, unless it makes a request."""
         self.end()
+        self._is_local = is_local
         self.current, self._plan = key, self._plans.get(key, [])
         self._needed, self._added = [0.0] * len(self._plan), list[_Turn]()
         self._next, self._prefetched = 0, -1
 
     def request(self, request: int) -> None:
+        self._is_local = False
         rest = range(self._next, len(self._plan))
         turn = next((index for index in rest if self._plan[index].request == request), None)
         self._skip_to(len(self._plan) if turn is None else turn)
@@ -59,9 +62,9 @@ class Schedule:
             self._take_turn(was_needed=True)
 
     def end(self) -> None:
-        if self.current is None:
-            return
         key, self.current = self.current, None
+        if key is None or self._is_local:
+            return
         self._skip_to(len(self._plan))
         while self._exchange(None):
             pass

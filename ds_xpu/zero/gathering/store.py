@@ -1,6 +1,6 @@
 """A model's blocks, and the collectives that gather their weights and reduce their gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from ds_xpu.zero.gathering.block import Block
@@ -17,33 +17,44 @@ class Store:
         self.request_count = 2 * len(blocks)
         self.schedule = Schedule(wire, self)
         self.reduce_block: Callable[[int], None]  # the wrapper supplies it
+        self.is_outdated = False  # a rank has set its partition of a persistent weight
+
+    def begin(self, key: Hashable, is_local: bool) -> None:
+        """Begins a pass. A local one communicates only if it finds a weight missing."""
+        self.schedule.begin(key, is_local)
+        if not self.persistent.is_available or (self.is_outdated and not is_local):
+            self.is_outdated = False
+            self.persistent.keep_edits()
+            self.persistent.release()
+        self.use(self.persistent)
 
     def use(self, block: Block) -> None:
         if block.is_ahead:
             self.schedule.request(2 * block.number)
-        elif block.is_available:
+        if block.is_available:
             return
-        elif not block.is_filled or block.is_stale:
+        if block.is_stale:
             block.release()
+        if not block.is_filled:
             self.schedule.request(2 * block.number)
         block.show()
 
     def let_go(self, block: Block) -> None:
         if not (block.holders or block.is_ahead or block is self.persistent):
+            block.keep_edits()
             block.release()
 
     def reduce(self, number: int) -> None:
         self.schedule.request(2 * number + 1)
 
+    def keep_edits(self) -> None:
+        for block in self._blocks:
+            block.keep_edits()
+
     def release_all(self) -> None:
         for block in self._blocks:
-            block.holders, block.is_ahead, block.is_saved = 0, False, False
+            block.holders, block.is_ahead = 0, False
             block.release()
-
-    def keep_for_later(self) -> None:
-        """At the end of a forward pass, whose backward pass may never come."""
-        for block in self._blocks:
-            block.is_exposed = block.is_filled
 
     def release_unheld(self) -> None:
         for block in self._blocks:

@@ -10,7 +10,7 @@ from ds_xpu.zero.offload.home import Home, check_fits, give_back_freed_memory
 from ds_xpu.zero.offload.host_sums import HostSums
 from ds_xpu.zero.offload.streaming import Streaming
 from ds_xpu.zero.stage12_scattered import Stage12Scattered
-from ds_xpu.zero.step.update import Shard, is_watched
+from ds_xpu.zero.step.update import Shard
 
 
 class Stage12Offloaded(Stage12Scattered):
@@ -58,7 +58,7 @@ class Stage12Offloaded(Stage12Scattered):
 
     def _new_weights(self, index: int) -> Tensor:
         fresh = self._fresh.pop(index)
-        if is_watched(self.optimizer):  # they were made in DeepSpeed's order
+        if self._is_watched:  # they were made in DeepSpeed's order
             self.scatter.layouts[index].exchange(fresh, self.wire)
         return fresh
 
@@ -69,6 +69,7 @@ class Stage12Offloaded(Stage12Scattered):
 
     def checkpoint_event_prologue(self) -> None:
         """Saving and loading borrow the gradients' memory."""
+        super().checkpoint_event_prologue()
         self.engine.checkpoint_engine.mmap = True
         if not self.scatter.shares:
             self._shares.clear()

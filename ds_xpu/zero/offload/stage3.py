@@ -93,6 +93,11 @@ class Stage3Offloaded(Stage3Blocks):
         self.sums.expose()
         return super()._get_fp32_grad_state_partition(param, release_swap_buffers)
 
+    def update_fp32_grad_for_param_vectorized(self, update_func: Any, param_list: Any) -> None:
+        self._sum_of(self.fp16_groups[0][0])
+        self.sums.expose()
+        super().update_fp32_grad_for_param_vectorized(update_func, param_list)
+
     # The step.
 
     def _update(self, index: int, shard: Shard, scale: float) -> None:

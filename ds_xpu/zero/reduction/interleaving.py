@@ -33,6 +33,9 @@ class Span(NamedTuple):
     def rows(self, flat: Tensor, ranks: int) -> Tensor:
         return flat.data[self.first :].as_strided((ranks, self.width), (self.pitch, 1))
 
+    def row(self, flat: Tensor, rank: int) -> Tensor:
+        return flat.data.narrow(0, self.first + rank * self.pitch, self.width)
+
     def held(self, partition: Tensor) -> Tensor:
         return partition.data[self.held_at : self.held_at + self.width]
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_xpu.zero.accessors import Fragment
 from ds_xpu.zero.reduction.arrivals import Arrivals
 from ds_xpu.zero.reduction.interleaving import Interleaving, Span, cuts
 from ds_xpu.zero.reduction.sums import Sums
@@ -50,7 +51,7 @@ class Scatter:
         self._zero, self._wire, self.sums, self._new_sum = zero, wire, sums, new_sum
         self._params = list(chain(*zero.bit16_groups))
         size = bucket_size(zero.reduce_bucket_size, max(map(Tensor.numel, self._params)))
-        masters = zero.single_partition_of_fp32_groups
+        self.bucket_size, masters = size, zero.single_partition_of_fp32_groups
         self.layouts = [Interleaving(len(master), wire.ranks, size) for master in masters]
         self._buckets: list[_Bucket] = []
         for group, layout in enumerate(self.layouts):
@@ -66,6 +67,12 @@ class Scatter:
                 for cut in row:
                     self._tail_cuts_of[cut.param].append((tail.group, rank, at, cut))
                     at += cut.stop - cut.start
+        self.fragments_of: dict[Any, list[Fragment]] = defaultdict(list)  # what this rank holds
+        for bucket in self._buckets + self._tails:
+            at = bucket.span.held_at
+            for param, start, stop in bucket.rows[wire.rank]:
+                self.fragments_of[param].append(Fragment(at, start, stop - start))
+                at += stop - start
         self.arrivals = Arrivals(model, self._params)
         self._is_ordered = False
         self.discard()
@@ -117,6 +124,8 @@ class Scatter:
     def ask_if_late(self, readings: Readings) -> list[float]:
         """After `readings` are read, the list says whether `send_late` is needed."""
         late: list[float] = []
+        for param in self._params:  # from a backward pass that was not the engine's
+            self._take(param)
         is_late = bool(self._tail_sums) or any(bucket.grads for bucket in self._buckets)
         flag = torch.full((), float(is_late), device=self._wire.device)
         readings.ask(flag, late.extend, (self._wire.group,))
@@ -126,14 +135,21 @@ class Scatter:
     def send_late(self) -> None:
         ours = [float(bool(bucket.grads)) for bucket in self._buckets]
         readings, counts = Readings(), list[float]()
-        flags = torch.tensor(ours, device=self._wire.device)
+        flags = torch.tensor(ours, dtype=torch.float32, device=self._wire.device)
         readings.ask(flags, counts.extend, (self._wire.group,))
         readings.read()
         for bucket, count in zip(self._buckets, counts, strict=True):
-            if count:
+            if count or bucket.name not in self.sums.written:
                 self._send(bucket)
         self._send_tails()
         self._wire.verify()
+
+    def drop_unsent(self, param: Any) -> None:
+        for bucket in self._buckets_of[param]:
+            bucket.grads.pop(param, None)
+        for group, rank, at, (_, start, stop) in self._tail_cuts_of.get(param, ()):
+            if group in self._tail_sums:
+                self._tail_sums[group][rank, at : at + stop - start] = 0
 
     def _bucket(self, group: int, span: Span) -> _Bucket:
         params = self._zero.round_robin_bit16_groups[group]
