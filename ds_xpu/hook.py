@@ -24,6 +24,7 @@ PATCHABLE = (
     "accelerate",
     "transformers",
     "trl",
+    "peft",
     "bitsandbytes",
     "lightning",
     "lightning_fabric",

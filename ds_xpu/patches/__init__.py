@@ -21,6 +21,7 @@ class Patch:
     after: str = "deepspeed"  # the module whose import sets it off
     switch: str | None = None  # a DS_XPU_* variable, on by default, that turns it off
     unneeded: Callable[[], str | None] = lambda: None  # why this process can do without it
+    needs_devices: bool = True  # False for a command that is often run on a node without a GPU
 
 
 def came_later(module: str, name: str) -> str | None:

@@ -112,6 +112,8 @@ def _why_unwanted(patch: Patch) -> str | None:
     # Before `choose`, which looks for devices and so fixes the mask.
     if unneeded := patch.unneeded():
         return unneeded
+    if not patch.needs_devices:
+        return None
     # A script may still set the mask after its imports, so these patches call `choose` themselves,
     # when they are used.
     if "torch" in sys.modules and "deepspeed.accelerator" not in sys.modules:

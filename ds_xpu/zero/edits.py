@@ -35,7 +35,7 @@ class Edits:
         then: Callable[[], None],
     ) -> None:
         """Calls `then` if a weight may have been set: now, or when `readings` are read."""
-        if _marks(params) != self._marks or bool(weights) and self._checksum is None:
+        if _marks(params) != self._marks or (bool(weights) and self._checksum is None):
             then()
         elif weights and self._checksum is not None:
             differs = checksum(weights, self._checksum.device) != self._checksum

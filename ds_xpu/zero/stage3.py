@@ -62,6 +62,15 @@ class Stage3(Wrapper, upstream.StockStage3):
         self._reduced.add([param.ds_id for param in params])
         return super()._gradient_averaging_world_size(params, *args)
 
+    def update_fp32_grad_for_param_vectorized(self, update_func: Any, param_list: Any) -> None:
+        """DeepSpeed's own fails on a parameter whose size the ranks do not divide."""
+
+        def padded(grad: Tensor, param: Any) -> Tensor:
+            padding = param.ds_numel_aligned - param.ds_numel
+            return torch.nn.functional.pad(update_func(grad, param).flatten(), (0, padding))
+
+        super().update_fp32_grad_for_param_vectorized(padded, param_list)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Unlike the engine's, this one starts the sum anew in stock DeepSpeed too."""
         if self._last_backward == self.engine.micro_steps:

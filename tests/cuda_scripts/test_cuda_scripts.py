@@ -52,3 +52,4 @@ def test_without_the_switch_each_error_names_it():
     (found,) = launch(JOBS / "unmapped.py", device="xpu", ranks=1, launcher="python").results
     assert found["seen"] == [False, "cuda"]
     assert [error for error in found["errors"] if "Set DS_XPU_MAP_CUDA=1" not in error] == []
+    assert "peft asks for CUDA" in found["library"] and "DS_XPU_MAP_CUDA" not in found["library"]

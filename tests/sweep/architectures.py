@@ -85,10 +85,12 @@ def _inputs(model, takes, labels, image_tokens=0, text_alone=False):
         ids[:, 1 : 1 + image_tokens] = config.image_token_id
     offered = {"input_ids": ids, "decoder_input_ids": ids[:, -4:].clone()}
     if labels:
-        offered["labels"] = offered["decoder_input_ids" if config.is_encoder_decoder else "input_ids"]
+        offered["labels"] = offered[
+            "decoder_input_ids" if config.is_encoder_decoder else "input_ids"
+        ]
     if not text_alone:
         offered |= _images_and_sounds(config, takes)
-    if not text_alone and "input_ids" in takes and "input_ids" != model.main_input_name:
+    if not text_alone and "input_ids" in takes and model.main_input_name != "input_ids":
         offered["attention_mask"] = torch.ones_like(ids)
     if model.main_input_name == "input_ids" and (text_alone or "pixel_values" not in takes):
         offered["attention_mask"] = torch.ones_like(ids)
@@ -105,7 +107,11 @@ def _images_and_sounds(config, takes):
     found = {}
     if "pixel_values" in takes:
         found["pixel_values"] = torch.randn(BATCH, *frames, channels, *shape)
-    if "input_values" in takes and hasattr(config, "max_length") and hasattr(config, "num_mel_bins"):
+    if (
+        "input_values" in takes
+        and hasattr(config, "max_length")
+        and hasattr(config, "num_mel_bins")
+    ):
         found["input_values"] = torch.randn(BATCH, config.max_length, config.num_mel_bins)
     elif "input_values" in takes:
         found["input_values"] = torch.randn(BATCH, 4000)

@@ -27,7 +27,13 @@ _UNSET = {
     **{"pad_token_id": 0, "vocab_size": VOCABULARY, "head_dim": 16, "num_key_value_heads": 2},
     **{"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
 }
-_DERIVED = ("transformers_version", "stage_names", "out_features", "out_indices", "per_layer_config")
+_DERIVED = (
+    "transformers_version",
+    "stage_names",
+    "out_features",
+    "out_indices",
+    "per_layer_config",
+)
 _KEPT = re.compile(r"mel|feature_size|kernel|stride|window|sampl|hop|fft|rate|scal|factor|theta")
 _SPECIAL_TOKEN = re.compile(r"(token_id|token_index|_idx|_index|^pad_id)s?$")
 

@@ -1,24 +1,34 @@
 """Lives one history with DeepSpeed, and holds it to the reference after every event."""
 
 import copy
+import io
 import math
+from contextlib import nullcontext
 
 import deepspeed
-import deepspeed.comm as dist
 import pytest
 import torch
+import torch.distributed as dist
 from deepspeed import utils
+from deepspeed.runtime.zero import GatheredParameters
 
 import ds_xpu.optim
+from tests.truth import bounds
+from tests.truth.draws import has_our_collectives
 from tests.truth.model import Model, OutOfMemory, batch
 from tests.truth.reference import ADAM, SGD, Reference
 from tests.zero import toy
 from tests.zero.features import save
 
 CLIENTS = {"torch's": torch.optim.AdamW, "ours": ds_xpu.optim.AdamW, "SGD": torch.optim.SGD}
-# The error allowed, as a share of the distance that the weights have moved.
-TOLERANCES = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05}
-OF_8_BITS = 0.08
+OFFLOADS = {
+    None: [],
+    "optimizer": ["offload_optimizer"],
+    "parameters": ["offload_param"],
+    "both": ["offload_optimizer", "offload_param"],
+}
+EDITED = ["body.first.weight", "body.first.bias"]
+FROZEN = "body.blocks.0.down.weight"
 
 
 def settings(config):
@@ -29,12 +39,14 @@ def settings(config):
         "allgather_bucket_size": config["bucket"],
         "stage3_param_persistence_threshold": config["persistence"],
         "stage3_max_reuse_distance": config["reuse distance"],
+        "stage3_prefetch_bucket_size": config["prefetch"],
+        "stage3_max_live_parameters": config["most live"],
+        "sub_group_size": config["sub-group"],
         "overlap_comm": config["overlap"],
-        **config.get("zero", {}),
+        "zero_quantized_gradients": config["compression"] in ("gradients", "both"),
+        "zero_quantized_weights": config["compression"] in ("weights", "both"),
+        **{key: {"device": "cpu"} for key in OFFLOADS[config["offload"]]},
     }
-    offloads = {"optimizer": ["offload_optimizer"], None: []}
-    for key in offloads.get(config["offload"], ["offload_optimizer", "offload_param"]):
-        zero[key] = {"device": "cpu"}
     masters = toy.BF16_MASTERS if precision == "bf16 masters" else {}
     result = {
         "train_micro_batch_size_per_gpu": 4,
@@ -56,45 +68,70 @@ def settings(config):
 
 class Job:
     def __init__(self, spec, config, folder):
+        self.rank, self.stage = dist.get_rank(), config["stage"]
+        if self.stage and not has_our_collectives(config):  # which stop ranks on different paths
+            spec = spec | {"one_rank": False}
         self.spec, self.config, self.folder = spec, config, folder
         self.reference = Reference(spec, config, dist.get_world_size())
-        self.engine = self.start(seed=0)
-        self.batches, self.moved = 0, 0.0
-        self.tolerance = TOLERANCES[config["precision"][:4]]
-        self.tolerance += OF_8_BITS * (config["optimizer"] == "AdamW8bit")
+        self.batches, self.kept = 0, []
+        self.start(seed=0)
 
-    def start(self, seed, **more):
-        model, config = Model(self.spec, seed), settings(self.config) | more
-        mixes = self.config["stage"] == 3 and self.config["offload"] != "parameters"
-        if self.spec["adapter"] and mixes:
+    def start(self, seed=None, **more):
+        """With no seed, on the model that is there."""
+        config = settings(self.config) | more
+        mixes = self.stage == 3 and self.config["offload"] not in ("parameters", "both")
+        partitions = self.stage == 3 and self.config["zero.Init"]
+        if self.spec["adapter"] and mixes and not partitions:
             config.setdefault("data_types", {})["keep_in_fp32_modules"] = ["adapter"]
-        options = {"model_parameters": model.groups()}
+        if seed is not None:
+            with deepspeed.zero.Init(config_dict_or_path=config) if partitions else nullcontext():
+                self.model = Model(self.spec)
+            with GatheredParameters(list(self.model.parameters()), modifier_rank=0):
+                self.model.draw_weights(seed)
+        self.params = dict(self.model.named_parameters())
+        self.params[FROZEN].requires_grad_()
+        options = {"model_parameters": self.model.groups()}
         if kind := CLIENTS.get(self.config["optimizer"]):
-            optimizer = kind(model.groups(), **(SGD if kind is torch.optim.SGD else ADAM))
+            optimizer = kind(self.model.groups(), **(SGD if kind is torch.optim.SGD else ADAM))
             steady = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
             options = {"optimizer": optimizer, "lr_scheduler": steady}
         with toy.choosing(fused=True):
-            return deepspeed.initialize(model=model, config=config, **options)[0]
+            self.engine = deepspeed.initialize(model=self.model, config=config, **options)[0]
+        self.params[FROZEN].requires_grad_(FROZEN not in self.reference.frozen)
 
     def live(self, history):
         try:
             for name, *arguments in history:
                 getattr(self, name.replace(" ", "_"))(*arguments)
             self.step()  # which shows what the last event left behind
+            self.look()
+            assert all(weight.float().isfinite().all() for weight in self.kept)
         finally:
             self.engine.destroy()
 
-    # The events.
+    # Steps, in the ways that scripts take them.
 
-    def step(self):
-        self._finish_step(self.config["accumulation"])
+    def step(self, way="engine", edited=None):
+        count, weights = self.config["accumulation"], self._weights() | (edited or {})
+        if way == "own boundaries" and self.stage >= 2:
+            for index in range(count):
+                self.engine.set_gradient_accumulation_boundary(index == count - 1)
+                self.engine.backward(self._loss())
+                if count > 1:
+                    self.engine.zero_grad()  # which stock DeepSpeed ignores
+            self.engine.step()
+            self.engine.set_gradient_accumulation_boundary(None)
+            self.engine.micro_steps = 0
+        else:
+            self._micro_steps(count, way if self.stage else "engine")
+        self._check_step(weights, count)
 
     def nan(self):
-        if (self.config["stage"], self.config["precision"]) == (0, "fp32"):
+        if (self.stage, self.config["precision"]) == (0, "fp32"):
             return  # with no wrapper, nothing is skipped, as in plain torch
         before = self._weights()
         for index in range(self.config["accumulation"]):
-            spoiled = index == 0 and dist.get_rank() == dist.get_world_size() - 1
+            spoiled = index == 0 and self.rank == dist.get_world_size() - 1
             self.engine.backward(self._loss() * (math.nan if spoiled else 1))
             self.engine.step()
         torch.testing.assert_close(self._weights(), before, rtol=0, atol=0)
@@ -110,102 +147,217 @@ class Job:
         self.engine.backward(self._loss())
         self._give_up(done, owner)
 
+    def edit_gradient(self, way):
+        if not has_our_collectives(self.config):
+            return
+        count, weights = self.config["accumulation"], self._weights()
+        self._micro_steps(count - 1)
+        self.engine.backward(self._loss())
+        params = [self.params[name] for name in EDITED]
+        if way == "vectorized":
+            utils.safe_update_full_grad_vectorized(params, lambda grad, _: grad * 4)
+        for param in params if way == "safe_set" else ():
+            utils.safe_set_full_grad(param, utils.safe_get_full_grad(param) * 4)
+        self.engine.step()
+        self._check_step(weights, count, dict.fromkeys(EDITED, 4))
+
+    # Passes that train nothing.
+
     def evaluate(self):
-        self.engine.eval()
-        with torch.no_grad():
-            found, truth = self._loss(), self.reference.loss([self.batches], [dist.get_rank()])
-        self.engine.train()
-        assert float(found) == pytest.approx(float(truth), rel=2 * self.tolerance)
+        weights = self._weights()
+        self._evaluate(weights)
+
+    def input_gradient(self):
+        if self.spec["checkpoints"] != "reentrant":  # which torch refuses
+            model, x = self.reference.at(self._weights()), self._batch().requires_grad_()
+            (found,) = torch.autograd.grad(self.model(x, self.rank, 1), x)
+            (truth,) = torch.autograd.grad(model(x.cpu(), self.rank, 1), x)
+            assert (found - truth).norm() <= 4 * bounds.tolerance(self.config) * truth.norm()
+
+    def critic(self):
+        """As a GAN's generator uses the discriminator."""
+        if has_our_collectives(self.config):
+            trained = [param for param in self.params.values() if param.requires_grad]
+            self.engine.requires_grad_(False)
+            loss = self.engine(self._batch().requires_grad_(), self.rank, 1)
+            self.engine.scale(loss).backward()
+            for param in trained:
+                param.requires_grad_()
+
+    def generate_gathered(self):
+        if self.stage == 3 and has_our_collectives(self.config):
+            weights = self._weights()
+            self._loss()  # a batch whose backward pass never comes
+            with GatheredParameters(list(self.params.values())):
+                if self.rank == 0:
+                    self._evaluate(weights, counts=False)
+                found = {name: param.detach().cpu() for name, param in self.params.items()}
+            assert {n: p.shape for n, p in found.items()} == {
+                n: w.shape for n, w in weights.items()
+            }
+
+    def keep_a_weight(self):
+        def keep(module, _inputs):
+            self.kept.append(module.weight.detach())
+
+        self.model.body.last.register_forward_pre_hook(keep)
+
+    def on_one_rank(self, call):
+        """What needs no other rank in stock DeepSpeed."""
+        self.step()
+        weights, persists = self._weights(), self.config["persistence"] == 100_000
+        if self.rank == 0 and call == "hook":
+            self.engine.basic_optimizer.register_step_post_hook(lambda *_: None)
+        if self.rank == 0 and call == "state_dict":
+            torch.save(self.engine.optimizer.state_dict(), io.BytesIO())
+        if self.rank == 0 and call == "evaluate" and (self.stage < 3 or persists):
+            self._evaluate(weights, counts=False)
+
+    # Changes between steps.
 
     def look(self):
-        named = self.engine.module.named_parameters()
-        masters = {name: utils.safe_get_full_fp32_param(p) for name, p in named if p.requires_grad}
-        self._check({name: m.float().cpu() for name, m in masters.items() if m is not None})
+        trained = {name: param for name, param in self.params.items() if param.requires_grad}
+        masters = {name: utils.safe_get_full_fp32_param(param) for name, param in trained.items()}
+        found = {name: master.cpu() for name, master in masters.items() if master is not None}
+        bounds.check(self.reference, found, are_masters=True)
 
     def lr(self, value):
         for optimizer in self.engine.optimizer, self.reference.optimizer:
             for group in optimizer.param_groups:
                 group["lr"] = value
 
+    def freeze(self):
+        """Or unfreeze."""
+        if (self.stage, self.config["precision"]) != (0, "fp32"):  # torch keeps the moments there
+            self.reference.frozen ^= {FROZEN}
+            self.params[FROZEN].requires_grad_(FROZEN not in self.reference.frozen)
+
     def edit(self, way):
-        values = Model(self.spec, seed=self.batches + 1).first.state_dict()
-        self.reference.model.first.load_state_dict(values)
-        layer = self.engine.module.first
-        if way == "safe_set" and self.config["stage"]:
-            for name, param in layer.named_parameters():
-                utils.safe_set_full_fp32_param(param, values[name].to(self.engine.device))
-        else:
-            with deepspeed.zero.GatheredParameters(list(layer.parameters()), modifier_rank=0):
-                if way == "load_state_dict":
-                    layer.load_state_dict(values)
-                else:
-                    for name, param in layer.named_parameters():
-                        param.data.copy_(values[name])
-        self._check(self._weights())
+        drawn = dict(Model(self.spec).draw_weights(self.batches + 1).named_parameters())
+        values, params = {n: drawn[n].data for n in EDITED}, [self.params[n] for n in EDITED]
+        if way == "safe_set" and self.stage:
+            for param, value in zip(params, values.values(), strict=True):
+                utils.safe_set_full_fp32_param(param, value.to(self.engine.device))
+            return self.reference.set_masters(values)
+        # A persistent weight is always there, and scripts set it as if there were no ZeRO.
+        is_there = has_our_collectives(self.config) and all(param.numel() for param in params)
+        is_direct = way in ("row", "clamp") and is_there
+        with GatheredParameters(params, modifier_rank=0, enabled=not is_direct), torch.no_grad():
+            if way == "clamp":
+                params[1].clamp_(-100, 100)  # which changes nothing
+            elif way == "row":
+                params[1].data[3] = self.reference.masters[EDITED[1]][3] = 1.75
+            elif way == "load_state_dict":
+                self.model.body.first.load_state_dict(
+                    dict(zip(("weight", "bias"), values.values(), strict=True))
+                )
+            else:
+                for param, value in zip(params, values.values(), strict=True):
+                    param.data.copy_(value)
+        if way not in ("row", "clamp"):
+            self.reference.set_masters(values)
+        if is_direct and self.stage == 3:
+            self.step(edited={EDITED[1]: params[1].detach().cpu().clone()})
+
+    def second_engine(self):
+        self.reference.set_masters(self._weights())
+        self.reference.new_optimizer()
+        self.start()
+
+    def rollback(self):
+        if self.stage:
+            self.step()
+            saved = copy.deepcopy((self.engine.optimizer.state_dict(), self.reference))
+            self.step()
+            by_rank = [saved[0]] * dist.get_world_size()
+            self.engine.optimizer.load_state_dict(by_rank, load_from_fp32_weights=True)
+            self.reference = saved[1]
 
     def reload(self, way):
         stepped = any(self.reference.optimizer.state.values())
         is_adam = self.config["optimizer"] != "SGD"
-        universal = way == "universal" and bool(self.config["stage"]) and stepped and is_adam
+        universal = way == "universal" and bool(self.stage) and stepped and is_adam
         save(self.engine, self.folder, universal)
         if way == "into the running engine":
-            saved = copy.deepcopy((self.reference, self.moved))
+            saved = copy.deepcopy(self.reference)
             self.step()
-            self.reference, self.moved = saved
+            self.reference = saved
         else:
             self.engine.destroy()
-            self.engine = self.start(seed=99, checkpoint={"load_universal": universal})
+            self.start(seed=99, checkpoint={"load_universal": universal})
         options = {
             "weights only": {"load_optimizer_states": False, "load_lr_scheduler_states": False},
             "module only": {"load_module_only": True},
         }
         tag = "saved_universal" if universal else "saved"
         self.engine.load_checkpoint(self.folder, tag, **options.get(way, {}))
+        bounds.check(self.reference, self._weights())
         if way in options:
             self.reference.new_optimizer()
-        self._check(self._weights())
+        if way == "module only":
+            self.reference.set_masters(self._weights())
 
     # What they share.
 
-    def _loss(self, fails=False):
-        self.batches += 1
-        x = batch(self.spec["width"], dist.get_rank(), self.batches).to(self.engine.device)
-        return self.engine(x, self.batches, fails)
+    def _batch(self):
+        return batch(self.spec["width"], self.rank, self.batches).to(self.engine.device)
 
-    def _micro_steps(self, count):
+    def _loss(self, fails=False, caller=None):
+        self.batches += 1
+        return (caller or self.engine)(self._batch(), self.rank, self.batches, fails)
+
+    def _evaluate(self, weights, counts=True):
+        self.batches += counts
+        self.engine.eval()
+        with torch.no_grad():
+            found = self.engine(self._batch(), self.rank, self.batches)
+            truth = self.reference.loss(self.reference.at(weights), self.rank, self.batches)
+        self.engine.train()
+        assert float(found) == pytest.approx(float(truth), rel=bounds.tolerance(self.config))
+
+    def _micro_steps(self, count, way="engine"):
+        # DeepSpeed's own reduction takes only one backward pass for each step.
+        way = way if has_our_collectives(self.config) or way == "loss.backward" else "engine"
         for _ in range(count):
-            self.engine.backward(self._loss())
+            losses = [self._loss(caller=self.model if way == "engine.module" else None)]
+            if "two" in way:
+                self.batches -= 1
+                losses = [losses[0] / 2, self._loss() / 2]
+            for loss in losses if way == "two backwards" else [sum(losses)]:
+                if "loss.backward" in way or way == "two backwards":
+                    self.engine.scale(loss).backward()
+                else:
+                    self.engine.backward(loss)
             self.engine.step()
         return count
 
     def _give_up(self, done, owner):
         (self.engine if owner == "engine" else self.engine.optimizer).zero_grad()
-        self._finish_step(self.config["accumulation"] - done)
-
-    def _finish_step(self, count):
+        weights, count = self._weights(), self.config["accumulation"] - done
         self._micro_steps(count)
-        before = self.reference.weights()
-        norm = self.reference.step(range(self.batches - count + 1, self.batches + 1))
-        self.moved += _distance(self.reference.weights(), before)
-        self._check(self._weights())
-        if found := self.engine.get_global_grad_norm():
-            assert float(found) == pytest.approx(norm, rel=4 * self.tolerance)
+        self._check_step(weights, count)
+
+    def _check_step(self, weights, count, factors=None):
+        indexes = range(self.batches - count + 1, self.batches + 1)
+        norm, found = self.reference.step(weights, indexes, factors), self._weights()
+        bounds.check(self.reference, found)
+        if FROZEN in self.reference.frozen:
+            assert torch.equal(found[FROZEN], weights[FROZEN])
+            self.reference.set_masters({FROZEN: found[FROZEN]})
+        if self.config["precision"] == "bf16 masters" and not self.config["compression"]:
+            self.reference.set_masters(found)  # they round at random
+        if found_norm := self.engine.get_global_grad_norm():
+            assert float(found_norm) == pytest.approx(norm, rel=bounds.tolerance(self.config))
 
     def _weights(self):
-        module = self.engine.module
-        with deepspeed.zero.GatheredParameters(list(module.parameters())):
-            return {name: p.detach().float().cpu().clone() for name, p in module.named_parameters()}
-
-    def _check(self, found):
-        truth = self.reference.weights()
-        size = _distance(truth, dict.fromkeys(truth, 0))
-        allowed = self.tolerance * self.moved + size * torch.finfo(self.reference.dtype).eps / 2
-        worst = max(found, key=lambda name: (found[name] - truth[name]).norm(), default=None)
-        error = _distance(found, truth)
-        assert error <= allowed, (
-            f"off by {error:.3g} after moving {self.moved:.3g}, most in {worst}"
+        """Read without DeepSpeed, whose own gathering could hide a stale copy."""
+        if self.stage < 3:
+            return {name: param.detach().cpu().clone() for name, param in self.params.items()}
+        everyone = [None] * dist.get_world_size()
+        dist.all_gather_object(
+            everyone, {n: p.ds_tensor.data.cpu().clone() for n, p in self.params.items()}
         )
-
-
-def _distance(first, second):
-    return math.hypot(*(float((first[name] - second[name]).norm()) for name in first))
+        return {
+            name: torch.cat([each[name] for each in everyone])[: p.ds_numel].view(p.ds_shape)
+            for name, p in self.params.items()
+        }

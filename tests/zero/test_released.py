@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 TOLERANCE = 5e-4
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2"])
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
 def test_a_released_checkpoint_takes_the_step_that_its_release_took(release):
     folder = HERE / f"data/release-{release}"
     jobs = [path.name for path in folder.iterdir()]

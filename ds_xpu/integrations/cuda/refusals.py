@@ -57,12 +57,12 @@ def name_the_switch() -> None:
     if settings.flag(SWITCH):
         message = f"{SWITCH} cannot map this call. Leave it out, or use torch.xpu's nearest one."
     cuda: Any = torch.cuda
-    start = _explaining(cuda._lazy_init, message)
+    start = _explaining(cuda._lazy_init, message, asks_by_name=True)
     for module in (cuda, cuda.memory, cuda.random):
         module._lazy_init = start
-    cuda.set_device = _explaining(cuda.set_device, message)
+    cuda.set_device = _explaining(cuda.set_device, message, asks_by_name=True)
     for kind in (cuda.Stream, cuda.Event):
-        kind.__new__ = staticmethod(_explaining(kind.__new__, message))
+        kind.__new__ = staticmethod(_explaining(kind.__new__, message, asks_by_name=True))
     torch.serialization._validate_device = _explaining(
         torch.serialization._validate_device, message, when="CUDA"
     )
@@ -70,7 +70,9 @@ def name_the_switch() -> None:
     dist.init_process_group = dist.distributed_c10d.init_process_group = join
 
 
-def _explaining(function: Callable[..., Any], message: str, when: str = "") -> Any:
+def _explaining(
+    function: Callable[..., Any], message: str, when: str = "", asks_by_name: bool = False
+) -> Any:
     """The error keeps its type, since libraries try CUDA and catch it."""
 
     @wraps(function)
@@ -80,6 +82,25 @@ def _explaining(function: Callable[..., Any], message: str, when: str = "") -> A
         except (AssertionError, AttributeError, OSError, RuntimeError, ValueError) as error:
             if when not in str(error) or not torch.xpu.is_available():
                 raise
-            raise type(error)(f"{str(error).rstrip('.')}. {message}") from None
+            advice = (asks_by_name and _for_a_library()) or message
+            raise type(error)(f"{str(error).rstrip('.')}. {advice}") from None
 
     return explained
+
+
+def _for_a_library() -> str | None:
+    """The switch maps nothing for a library that knows XPUs, so advising it would not help."""
+    frame: Any = sys._getframe(2)
+    while frame and _package_of(frame) in ("torch", "ds_xpu"):
+        frame = frame.f_back
+    if frame is None or is_users(frame.f_globals):
+        return None
+    package, place = _package_of(frame), f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return (
+        f"This machine has XPUs, and {package} asks for CUDA at {place}. If your script or config "
+        f'gave it "cuda", write "xpu". Otherwise this feature of {package} needs an NVIDIA GPU.'
+    )
+
+
+def _package_of(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -55,9 +55,10 @@ def load_frozen(engine: Any, path: Path) -> None:
         count = len(list(path.parent.glob("zero_pp_rank_*_mp_rank_00_model_states.pt")))
         names = (f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt" for rank in range(count))
         files = [path.with_name(name) for name in names]
-    pieces = [_open(file).get("frozen_param_fragments") or {} for file in files]
+    # Below ZeRO-2, only the module's own state has them.
+    pieces = [each.get("frozen_param_fragments") or each["module"] for each in map(_open, files)]
     for name, param in engine.module.named_parameters():
-        if name in pieces[0] and not param.requires_grad:
+        if name in pieces[0] and pieces[0][name].numel() and not param.requires_grad:
             whole = torch.cat([each[name].flatten() for each in pieces])
             with GatheredParameters([param], modifier_rank=0):
                 param.data.copy_(whole[: param.numel()].view(param.shape))

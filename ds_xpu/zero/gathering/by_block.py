@@ -95,7 +95,9 @@ class ByBlock(upstream.StockGathering):
         """TRL removes the hooks to generate, and then calls this."""
         passes = self.passes
         for owner, site in self._sites.items():
-            enter, leave = (never_compiled(partial(each, passes, site)) for each in (_enter, _leave))
+            enter, leave = (
+                never_compiled(partial(each, passes, site)) for each in (_enter, _leave)
+            )
             self.forward_hooks += [
                 owner.register_forward_pre_hook(enter, prepend=True),
                 owner.register_forward_hook(leave, always_call=True),

@@ -24,4 +24,14 @@ for ask in (
         errors.append(repr(ask()))
     except Exception as error:
         errors.append(str(error))
-report({"errors": errors, "seen": [torch.cuda.is_available(), torch.device("cuda").type]})
+try:  # as if from PEFT, for which the switch maps nothing
+    exec("torch.cuda.current_device()", {"torch": torch, "__name__": "peft.tuners"})
+except AssertionError as error:
+    library = str(error)
+report(
+    {
+        "errors": errors,
+        "library": library,
+        "seen": [torch.cuda.is_available(), torch.device("cuda").type],
+    }
+)

@@ -3,6 +3,7 @@
 `train.py` alone lists the names. SWEEP_WAYS, with commas, limits the ways.
 """
 
+import copy
 import faulthandler
 import logging
 import os
@@ -22,13 +23,19 @@ from tests.training.jobs.start import start_distributed
 
 vision.import_torchvision()
 
+import peft  # noqa: E402
+from transformers import PreTrainedModel  # noqa: E402
+from transformers.integrations import HfDeepSpeedConfig  # noqa: E402
+
 from tests.sweep import adapters, architectures  # noqa: E402
 
 STEPS, LR, TOLERANCE, SECONDS_FOR_A_MODEL = 2, 0.01, 2e-3, 240
 # A tiny model then behaves as a large one does: every block is released after each use.
 RELEASING = {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}
 OFFLOADS = {key: {"device": "cpu"} for key in ("offload_optimizer", "offload_param")}
+LOADED = "from_pretrained"  # where Transformers makes the model in partitions
 WAYS = {"ZeRO-2": {"stage": 2}, "ZeRO-3": RELEASING, "offload": RELEASING | OFFLOADS}
+WAYS[LOADED] = RELEASING
 
 
 def seed(step):
@@ -44,22 +51,49 @@ def plain_weights(subject, checkpoints):
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained]
         flat = torch.cat([grad.flatten() for grad in grads]).to(DEVICE) / dist.get_world_size()
         dist.all_reduce(flat)
-        for param, grad in zip(trained, flat.cpu().split([p.numel() for p in trained]), strict=True):
+        for param, grad in zip(
+            trained, flat.cpu().split([p.numel() for p in trained]), strict=True
+        ):
             param.data -= LR * (grad / (grad.abs() + 1)).view(param.shape)
     return dict(model.named_parameters())
 
 
-def engine_weights(subject, checkpoints, zero):
+def loaded(model, config):
+    """The model as `from_pretrained` makes it under this config, with PEFT's adapters if any."""
+    base = architectures.subject("llama").model if isinstance(model, peft.PeftModel) else model
+    folder = f"saved{dist.get_rank()}"
+    base.save_pretrained(folder)
+    partitioning = HfDeepSpeedConfig(config)  # Transformers keeps only a weak reference
+    again = type(base).from_pretrained(folder, dtype=torch.float32)
+    if base is not model:
+        again = peft.get_peft_model(again, copy.deepcopy(model.active_peft_config))
+    del partitioning
+    # Not every weight and buffer is saved, and those are drawn anew.
+    with deepspeed.zero.GatheredParameters(list(again.parameters()), modifier_rank=0):
+        for name, param in again.named_parameters():
+            wanted = model.get_parameter(name)
+            was_loaded = getattr(param, "_is_hf_initialized", False) and base is model
+            assert not was_loaded or torch.equal(param.cpu(), wanted), f"{name} was not loaded"
+            param.data.copy_(wanted)
+            param.requires_grad = wanted.requires_grad
+    for name, buffer in again.named_buffers():
+        buffer.copy_(model.get_buffer(name))
+    return again.to(DEVICE).train()
+
+
+def engine_weights(subject, checkpoints, way):
     # With these settings Adam's update grows with the gradient, and has no memory.
     adam = {"lr": LR, "betas": [0.0, 0.0], "eps": 1.0, "weight_decay": 0.0, "torch_adam": True}
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,
         "optimizer": {"type": "AdamW", "params": adam},
-        "zero_optimization": zero | {"reduce_bucket_size": 30_000},
+        "zero_optimization": WAYS[way] | {"reduce_bucket_size": 30_000},
         "zero_force_ds_cpu_optimizer": False,
     }
     model = subject.copy(checkpoints)
+    if way == LOADED:
+        model = loaded(model, config)
     engine = deepspeed.initialize(model=model, config=config)[0]
     try:
         for step in range(STEPS):
@@ -92,11 +126,12 @@ def outcomes(make):
     before, found = dict(subject.model.named_parameters()), {}
     for checkpoints in (False, True) if subject.checkpoint else (False,):
         truth = plain_weights(subject, checkpoints)
-        for way, zero in WAYS.items():
+        can_load = isinstance(subject.model, PreTrainedModel | peft.PeftModel) and not checkpoints
+        for way in os.environ.get("SWEEP_WAYS", ",".join(WAYS)).split(","):
             name = way + ", checkpoints" * checkpoints
-            if way in os.environ.get("SWEEP_WAYS", way).split(","):
+            if way != LOADED or can_load:
                 try:
-                    weights = engine_weights(subject, checkpoints, zero)
+                    weights = engine_weights(subject, checkpoints, way)
                     found[name] = worst_tensor(before, truth, weights)
                 except Exception:
                     found[name] = f"raised: {traceback.format_exc(-6)}"

@@ -12,13 +12,20 @@ import deepspeed
 import torch
 
 BF16_MASTERS = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+BOTH_OFFLOADS = OFFLOAD | {"offload_param": {"device": "cpu"}}
+COMPRESSED = {"zero_quantized_gradients": True, "zero_quantized_weights": True}
 JOBS = {
-    "zero0": (0, "AdamW", {}),
-    "zero3": (3, "AdamW", {}),
-    "zero2-bf16-masters": (2, "AdamW", BF16_MASTERS),
-    "zero0-8bit": (0, "AdamW8bit", {}),
-    "zero2-8bit": (2, "AdamW8bit", {}),
-    "zero3-8bit-bf16-masters": (3, "AdamW8bit", BF16_MASTERS),
+    "zero0": (0, "AdamW", {}, {}),
+    "zero3": (3, "AdamW", {}, {}),
+    "zero2-bf16-masters": (2, "AdamW", BF16_MASTERS, {}),
+    "zero0-8bit": (0, "AdamW8bit", {}, {}),
+    "zero2-8bit": (2, "AdamW8bit", {}, {}),
+    "zero3-8bit-bf16-masters": (3, "AdamW8bit", BF16_MASTERS, {}),
+    "zero2-offload": (2, "AdamW", {}, OFFLOAD),
+    "zero3-offload-8bit-bf16-masters": (3, "AdamW8bit", BF16_MASTERS, BOTH_OFFLOADS),
+    "zero2-compressed": (2, "AdamW", {}, COMPRESSED),
+    "zero3-compressed": (3, "AdamW", {}, COMPRESSED),
 }
 
 
@@ -34,12 +41,12 @@ class Weights(torch.nn.Module):
 
 
 def start(job):
-    stage, optimizer, masters = JOBS[job]
+    stage, optimizer, masters, zero = JOBS[job]
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "optimizer": {"type": optimizer, "params": {"lr": 0.01}},
         "bf16": {"enabled": True, **masters},
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 600},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 600, **zero},
     }
     model = Weights()
     return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]

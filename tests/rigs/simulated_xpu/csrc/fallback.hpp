@@ -87,7 +87,9 @@ class HostCall {
     return map_tensors(value, [&](const at::Tensor& tensor) {
       if (tensor.defined()) note_device(argument, tensor);
       if (computes_) require_supported_dtype(tensor);
-      return aliases_.to_host(tensor);
+      // For an XPU, autograd passes these on in any layout, and the CPU's kernel takes only one.
+      const bool any_layout = name_.starts_with("aten::native_group_norm") && tensor.defined();
+      return any_layout ? aliases_.to_host(tensor).contiguous() : aliases_.to_host(tensor);
     });
   }
 
