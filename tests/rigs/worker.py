@@ -7,9 +7,11 @@ import os
 import sys
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from logging.handlers import BufferingHandler
 from pathlib import Path
+
+from tests.rigs import simulated_xpu
 
 RESULTS_VARIABLE = "TEST_RESULTS_FOLDER"
 PATIENCE_SECONDS = 30
@@ -23,23 +25,33 @@ def report(result):
     unfinished.rename(path)
 
 
-def run_scenarios(scenarios):
+def run_scenarios(scenarios, checks_streams=False):
     """Call each function of {name: function} in turn. `Run.scenario(name)` has what it returned.
 
-    A scenario that raises on every rank fails alone, and the next one runs.
+    A scenario that raises on every rank fails alone, and the next one runs. With
+    `checks_streams`, so does one that has a race on the simulated device.
     """
     gc.freeze()  # DeepSpeed collects often, and each pass would walk every imported module
     outcomes = {}
     for name, scenario in scenarios.items():
         started = time.monotonic()
         try:
-            outcomes[name] = {"result": scenario()}
+            with races_refused() if checks_streams else nullcontext():
+                outcomes[name] = {"result": scenario()}
         except Exception:
             outcomes[name] = {"error": traceback.format_exc()}
         report(outcomes)
         print(f"scenario {name}: {time.monotonic() - started:.1f} s", flush=True)
         if "error" in outcomes[name] and not _all_ranks_finish(name):
             sys.exit(f"{outcomes[name]['error']}\nThe other ranks are stuck in {name}.")
+
+
+def races_refused():
+    if not simulated_xpu.is_active():
+        return nullcontext()
+    from tests.rigs.simulated_xpu import races
+
+    return races.refused()
 
 
 def _all_ranks_finish(name):

@@ -3,7 +3,7 @@
 Device memory is host memory and torch's operators run their CPU kernels. SYCL kernels run in the
 background, on a real queue of Intel's CPU device. Mixing devices raises, float64 can be made to
 raise as on Arc A-series, and `xccl` is gloo that refuses CPU tensors. All streams share the one
-queue, so races between streams do not show here.
+queue, but `races.py` reports whatever separate ones would leave unordered.
 
 This module does not import torch.
 """

@@ -42,7 +42,7 @@ class Stream(torch.Stream):
 
 
 class Event(torch.Event):
-    def __new__(cls, enable_timing=False):
+    def __new__(cls, enable_timing=False):  # an XPU's takes no more
         return super().__new__(cls, "xpu", enable_timing=enable_timing)
 
     def record(self, stream=None):

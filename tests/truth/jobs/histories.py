@@ -7,7 +7,7 @@ import traceback
 import torch.distributed as dist
 from hypothesis import HealthCheck, given, seed, settings
 
-from tests.rigs.worker import run_scenarios
+from tests.rigs.worker import races_refused, run_scenarios
 from tests.training.jobs.start import start_distributed
 from tests.truth import draws
 from tests.truth.job import Job
@@ -28,7 +28,8 @@ numbers = itertools.count()
 def training_equals_plain_torch(model, config, history):
     failure, failures = None, [None] * dist.get_world_size()
     try:
-        Job(model, config, f"checkpoints{next(numbers)}").live(history)
+        with races_refused():
+            Job(model, config, f"checkpoints{next(numbers)}").live(history)
     except Exception:
         failure = traceback.format_exc()
     # So that the ranks shrink a failure in step with each other.

@@ -1,9 +1,12 @@
-// Devices, streams and events. Every stream stands on one in-order SYCL queue.
+// Devices, streams and events. Every stream stands on one in-order SYCL queue, and order.hpp keeps
+// the order that separate ones would have.
 #pragma once
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
 #include <chrono>
+
+#include "order.hpp"
 
 namespace simulated {
 
@@ -35,7 +38,11 @@ inline void drain_queue() {
 }
 
 struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
-  using Clock = std::chrono::steady_clock;
+  struct Event {
+    std::chrono::steady_clock::time_point wall;
+    Clock time;
+  };
+  static constexpr int kPoolSize = 32;  // torch hands out so many streams in turn
   static inline thread_local c10::StreamId current_stream[kMaxDevices] = {};
 
   static c10::Stream stream(c10::Device device, c10::StreamId id) {
@@ -59,7 +66,10 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
     setDevice(device);
     return previous;
   }
-  void synchronizeDevice(c10::DeviceIndex) const override { drain_queue(); }
+  void synchronizeDevice(c10::DeviceIndex) const override {
+    drain_queue();
+    Order::get().host_waits_for_all();
+  }
 
   c10::Stream getStream(c10::Device device) const override {
     return stream(device, current_stream[index_or_current(device.index())]);
@@ -67,7 +77,7 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream getDefaultStream(c10::Device device) const override { return stream(device, 0); }
   c10::Stream getNewStream(c10::Device device, int) const override {
     static std::atomic<c10::StreamId> last_id = 0;
-    return stream(device, ++last_id);
+    return stream(device, last_id++ % kPoolSize + 1);
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
     return getNewStream(device, 0);
@@ -77,29 +87,46 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
     current_stream[next.device_index()] = next.id();
     return previous;
   }
-  void synchronizeStream(const c10::Stream&) const override { drain_queue(); }
-  bool queryStream(const c10::Stream&) const override {
+  void synchronizeStream(const c10::Stream& stream) const override {
     drain_queue();
+    Order::get().host_waits(Order::get().time(stream));
+  }
+  bool queryStream(const c10::Stream& stream) const override {
+    synchronizeStream(stream);
     return true;
   }
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    Order::get().record_stream(data.get(), stream);
+  }
 
-  // An event is the time at which the queue ran dry, so it is complete once recorded.
-  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
+  // The queue runs dry first, so an event is complete once recorded.
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex,
+              c10::EventFlag) const override {
     drain_queue();
     destroyEvent(*event, 0);
-    *event = new Clock::time_point(Clock::now());
+    *event = new Event{std::chrono::steady_clock::now(), Order::get().time(stream)};
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    delete static_cast<Clock::time_point*>(event);
+    delete static_cast<Event*>(event);
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    const auto elapsed =
-        *static_cast<Clock::time_point*>(end) - *static_cast<Clock::time_point*>(start);
+    const auto elapsed = static_cast<Event*>(end)->wall - static_cast<Event*>(start)->wall;
     return std::chrono::duration<double, std::milli>(elapsed).count();
   }
-  void block(void*, const c10::Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override {}
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event) Order::get().stream_waits(stream, static_cast<Event*>(event)->time);
+  }
+  bool queryEvent(void* event) const override {
+    synchronizeEvent(event);
+    return true;
+  }
+  void synchronizeEvent(void* event) const override {
+    if (event) Order::get().host_waits(static_cast<Event*>(event)->time);
+  }
 };
+
+inline c10::Stream current_stream(c10::DeviceIndex device = -1) {
+  return DeviceGuard().getStream({kXpu, device});
+}
 
 }  // namespace simulated

@@ -5,6 +5,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "accesses.hpp"
 #include "aliases.hpp"
 #include "generator.hpp"
 
@@ -60,7 +61,11 @@ class HostCall {
     for (size_t i = 0; i < arguments.size(); ++i)
       if (arguments[i].name() == "generator") stack[first + i] = host_generator(stack[first + i]);
 
+    // Its kernel multiplies by a double: see AmpKernels.cpp in torch-xpu-ops.
+    TORCH_CHECK(has_fp64 || name_ != "aten::_amp_update_scale_",
+                "Required aspect fp64 is not supported on the device");
     drain_queue();
+    const StandingIn standing_in;
     {
       const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
       const at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -71,11 +76,30 @@ class HostCall {
       stack[i] = map_tensors(stack[i], [&](const at::Tensor& host) {
         auto result = aliases_.to_device(host);
         if (computes_) require_supported_dtype(result);
+        if (computes_ && op_.schema().returns()[i - first].alias_info() == nullptr)
+          add_range(ranges_, result, true);
         return result;
       });
+    if (Order::get().is_on()) enqueue(stack.size() > first ? &stack.back() : nullptr);
   }
 
  private:
+  void enqueue(c10::IValue* result) {
+    auto& order = Order::get();
+    if (is_async_ && result && result->isCustomClass()) {
+      // XCCL gives these a stream of its own, which first waits for the caller's.
+      const auto own = DeviceGuard::stream(current_stream().device(), DeviceGuard::kPoolSize + 1);
+      order.stream_waits(own, order.time(current_stream()));
+      const auto done = order.enqueue(own, ranges_, name_, /*keeps_alive=*/true);
+      *result = c10::intrusive_ptr<c10d::Work>(
+          c10::make_intrusive<AsyncWork>(result->toCustomClass<c10d::Work>(), done));
+      return;
+    }
+    const auto done = order.enqueue(current_stream(), ranges_, name_);
+    for (const char* waits : {"aten::_local_scalar_dense", "aten::equal", "aten::nonzero"})
+      if (name_ == waits) order.host_waits(done);
+  }
+
   c10::IValue to_host(const c10::Argument& argument, const c10::IValue& value) {
     if (value.isDevice() && value.toDevice().is_xpu()) {
       device_ = c10::Device(kXpu, index_or_current(value.toDevice().index()));
@@ -83,10 +107,23 @@ class HostCall {
     }
     if (value.isStorage() && value.toStorage().device_type() == kXpu)
       return aliases_.to_host(value.toStorage());
-    if (argument.name() == "process_group") return host_group(value);
+    if (argument.name() == "async_op") is_async_ = value.toBool() && name_ != "c10d::barrier";
+    if (argument.name() == "process_group") {
+      // Each collective writes to its communicator's own buffers.
+      const auto group =
+          reinterpret_cast<uintptr_t>(value.toCustomClass<c10d::ProcessGroup>().get());
+      ranges_.push_back({group, group + 1, true});
+      return host_group(value);
+    }
+    const auto* alias = argument.alias_info();
+    const bool is_collective = name_.starts_with("c10d::");
+    const bool writes =
+        is_collective ? !argument.name().starts_with("input") : alias && alias->isWrite();
     return map_tensors(value, [&](const at::Tensor& tensor) {
       if (tensor.defined()) note_device(argument, tensor);
       if (computes_) require_supported_dtype(tensor);
+      if (tensor.defined() && tensor.is_xpu() && name_ != "aten::set_" && name_ != "aten::resize_")
+        add_range(ranges_, tensor, writes);
       // For an XPU, autograd passes these on in any layout, and the CPU's kernel takes only one.
       const bool any_layout = name_.starts_with("aten::native_group_norm") && tensor.defined();
       return any_layout ? aliases_.to_host(tensor).contiguous() : aliases_.to_host(tensor);
@@ -108,7 +145,8 @@ class HostCall {
 
   const c10::OperatorHandle& op_;
   const std::string& name_;
-  bool computes_;
+  bool computes_, is_async_ = false;
+  std::vector<Range> ranges_;
   Aliases aliases_;
   std::optional<c10::Device> device_, stray_;
 };

@@ -18,7 +18,7 @@ struct Hooks final : at::XPUHooksInterface {
   c10::DeviceIndex deviceCount() const override { return device_count; }
   c10::DeviceIndex current_device() const override { return simulated::current_device; }
   c10::DeviceIndex getCurrentDevice() const override { return simulated::current_device; }
-  void deviceSynchronize(c10::DeviceIndex) const override { drain_queue(); }
+  void deviceSynchronize(c10::DeviceIndex) const override { DeviceGuard().synchronizeDevice(0); }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
     return default_generator(index);
   }

@@ -32,13 +32,26 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                                            c10::dtype_or_default(dtype));
 }
 
-at::Tensor& copy_(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) {
+at::Tensor& copy_(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   // Only a conversion within the device needs a kernel; the host converts for transfers.
   if (to.is_xpu() && from.is_xpu() && to.dtype() != from.dtype()) {
     require_supported_dtype(to);
     require_supported_dtype(from);
   }
   drain_queue();
+  std::vector<Range> ranges;
+  add_range(ranges, to, true);
+  // Memory that is not pinned is first copied to some that is, at once.
+  const bool is_staged = from.is_cpu() && !PinnedAllocator::get().owns(from.storage().data());
+  add_range(ranges, from, false);
+  if (is_staged && ranges.size() == 2) {
+    Order::get().on_host(ranges.back(), "aten::copy_");
+    ranges.pop_back();
+  }
+  const auto stream = current_stream((to.is_xpu() ? to : from).device().index());
+  const auto done = Order::get().enqueue(stream, ranges, "aten::copy_");
+  if (!non_blocking && to.is_xpu() != from.is_xpu()) Order::get().host_waits(done);
+  const StandingIn standing_in;
   Aliases aliases;
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   aliases.to_host(to).copy_(aliases.to_host(from));
@@ -55,7 +68,9 @@ TORCH_LIBRARY_IMPL(aten, XPU, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
   library.impl("copy_", copy_);
-  library.impl("record_stream", [](at::Tensor&, c10::Stream) {});
+  library.impl("record_stream", [](at::Tensor& tensor, c10::Stream stream) {
+    Order::get().record_stream(tensor.storage().data(), stream);
+  });
   library.impl("view", at::native::view);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("_reshape_alias", at::native::_reshape_alias);
@@ -88,6 +103,25 @@ void simulated_set_queue(void* address, QueueWait wait) {
   queue_wait = wait;
   queue = address;
 }
+
+void simulated_drain_queue() { drain_queue(); }
+
+void simulated_report_races(Order::Report report) {
+  static const auto handle = at::addGlobalCallback(at::RecordFunctionCallback(note_host_accesses)
+                                                       .needsInputs(true)
+                                                       .scopes({at::RecordScope::FUNCTION}));
+  report ? at::reenableCallback(handle) : at::disableCallback(handle);
+  Order::get().report_to(report);
+}
+
+// Each access is three words: its start, its end and whether it writes.
+void simulated_enqueue(const char* name, const uint64_t* words, int count) {
+  std::vector<Range> ranges;
+  for (int i = 0; i < 3 * count; i += 3) ranges.push_back({words[i], words[i + 1], !!words[i + 2]});
+  Order::get().enqueue(current_stream(), ranges, name);
+}
+
+void simulated_read_host_memory(const char* name) { Order::get().on_all_host_memory(name); }
 
 void simulated_forget_queue() { queue = nullptr; }
 

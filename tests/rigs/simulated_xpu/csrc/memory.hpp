@@ -32,6 +32,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   // Counts memory that a CPU kernel allocated as the current device's.
   c10::DataPtr adopt(const c10::Storage& host) {
     require_room(host.nbytes());
+    Order::get().allocate(current_stream(), host.data(), host.nbytes());
     std::lock_guard lock(mutex_);
     stats_[current_device].allocated_bytes[0].increase(host.nbytes());
     stats_[current_device].reserved_bytes[0].increase(host.nbytes());
@@ -45,7 +46,9 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
-  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    Order::get().record_stream(data.get(), stream);
+  }
   Stats getDeviceStats(c10::DeviceIndex device) override {
     std::lock_guard lock(mutex_);
     return stats_[device];
@@ -81,6 +84,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     // A GPU's allocator reuses a block only in stream order, so queued kernels may still use it.
     drain_queue();
     std::unique_ptr<Block> block(static_cast<Block*>(context));
+    Order::get().free(block->host.data());
     std::lock_guard lock(get().mutex_);
     get().stats_[block->device].allocated_bytes[0].decrease(block->bytes);
     get().stats_[block->device].reserved_bytes[0].decrease(block->bytes);
@@ -100,6 +104,7 @@ class PinnedAllocator final : public at::HostAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     bytes = std::max<size_t>(bytes, 1);
     void* data = c10::alloc_cpu(bytes);
+    Order::get().allocate_pinned(data, bytes);
     std::lock_guard lock(mutex_);
     sizes_[static_cast<const char*>(data)] = bytes;
     return {data, data, release, at::kCPU};
@@ -125,6 +130,7 @@ class PinnedAllocator final : public at::HostAllocator {
 
  private:
   static void release(void* data) {
+    Order::get().free(data);
     std::lock_guard lock(get().mutex_);
     get().sizes_.erase(static_cast<const char*>(data));
     c10::free_cpu(data);
