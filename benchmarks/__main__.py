@@ -23,9 +23,9 @@ _FAMILIES_OF_FIGURES = (
     "estimate",
     "sharding",
     "slow_link",
+    "many_ranks",
     "compression",
     "offload",
-    "races",
     "mapping",
 )
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

@@ -28,8 +28,8 @@ from ds_xpu.hardware.cards import Rates
 from ds_xpu.planner.config.parser import Parsed
 from ds_xpu.planner.memory import open_model
 from ds_xpu.planner.plan.speed import MATMUL_SHARE, speed
-from ds_xpu.zero.layout import layout_of
-from ds_xpu.zero.timeline import Workload
+from ds_xpu.zero.footprint.settings import settings_of
+from ds_xpu.zero.footprint.timeline import Workload
 
 RANKS, MICRO_BATCHES, TOKENS, SHARE_ON_THE_LINK = 4, 4, 32, 0.6
 SHAPES = {
@@ -152,7 +152,7 @@ def _predicted(way: str, link: float, passes: float) -> float:
     parsed.settle_batch(RANKS)
     matmul = timeline.flops * MICRO_BATCHES / passes / MATMUL_SHARE / 1e12
     rates = Rates(matmul, memory=float("inf"), host=float("inf"), link=link / 1e9)
-    return speed(timeline, layout_of(parsed, RANKS), rates).seconds
+    return speed(timeline, settings_of(parsed, RANKS), rates).seconds
 
 
 def on_each_rank() -> dict[str, float]:

@@ -1,7 +1,5 @@
 """DeepSpeed's XPU accelerator, with its defects mended."""
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import torch
 from deepspeed.accelerator.xpu_accelerator import XPU_Accelerator
@@ -41,7 +39,7 @@ class XpuAccelerator(SharedAccelerator, XPU_Accelerator):
         return self.is_available() and triton_can_compile()
 
     def default_stream(self, device_index: int | None = None) -> torch.xpu.Stream:
-        return _initial_stream(self.current_device() if device_index is None else device_index)
+        return devices.default_stream(device_index)
 
     def reset_max_memory_allocated(self, device_index: int | None = None) -> None:
         torch.xpu.reset_peak_memory_stats(device_index)
@@ -66,10 +64,3 @@ class XpuAccelerator(SharedAccelerator, XPU_Accelerator):
 
     def _torch_is_pinned(self, tensor: torch.Tensor) -> bool:
         return tensor.is_pinned()
-
-
-@cache
-def _initial_stream(device_index: int) -> torch.xpu.Stream:
-    """torch.xpu has no name for its default stream, but every thread starts on it."""
-    with ThreadPoolExecutor(1) as new_thread:
-        return new_thread.submit(torch.xpu.current_stream, device_index).result()

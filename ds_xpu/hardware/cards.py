@@ -99,6 +99,7 @@ class Rates(NamedTuple):
     memory: float
     host: float
     link: float
+    mirrored: float = 0  # the RAM that a byte on a card takes while several cards are visible
 
 
 # The published peak of bf16 products, and the GB/s of the card's PCIe slot.
@@ -121,7 +122,8 @@ def published_rates(model: Model | None) -> Rates:
     memory = (model and model.bandwidth_gbps) or 456
     matmul, slot = _PEAKS.get((model and model.key) or "", (memory * _FLOPS_FOR_A_BYTE / 1e3, 15.8))
     host = slot * _PCIE_SHARE
-    return Rates(matmul * _MATMUL_SHARE, memory, host, min(host, _FASTEST_LINK))
+    mirrored = bool(model and model.family is BATTLEMAGE)  # on some drivers; the self-test measures
+    return Rates(matmul * _MATMUL_SHARE, memory, host, min(host, _FASTEST_LINK), float(mirrored))
 
 
 BY_KEY = {model.key: model for model in MODELS if model.key}

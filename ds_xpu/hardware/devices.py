@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping, MutableMapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from ds_xpu import settings
 from ds_xpu.hardware import masks, pci
@@ -162,3 +165,16 @@ def _none_selected(total: int, noun: str) -> DeviceError:
         f"{filters(os.environ)} selects none of the {total} {noun}(s) on {os.uname().nodename}. "
         f"{fix}."
     )
+
+
+def default_stream(device: Any = None) -> Any:
+    """torch.xpu has no name for its default stream, but every thread starts on it."""
+    import torch
+
+    return _first_stream(torch.xpu.current_stream, torch.xpu.current_stream(device).device)
+
+
+@cache
+def _first_stream(current_stream: Any, device: Any) -> Any:
+    with ThreadPoolExecutor(1) as new_thread:
+        return new_thread.submit(current_stream, device).result()

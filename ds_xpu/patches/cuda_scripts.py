@@ -11,7 +11,12 @@ from ds_xpu.patches import Patch
 def _calling(*names: str) -> Callable[[], None]:
     def apply() -> None:
         for function in [resolve_name(f"ds_xpu.integrations.cuda.{name}") for name in names]:
-            function()
+            try:
+                function()
+            except (ImportError, AttributeError) as error:
+                if len(names) == 1:
+                    raise  # the registry says that the stock code runs, as it then does
+                raise RuntimeError(f"{SWITCH} cannot map this torch: {error}") from error
 
     return apply
 

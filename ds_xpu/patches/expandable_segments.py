@@ -5,18 +5,21 @@ from functools import wraps
 from typing import Any
 
 from ds_xpu.launch import hazards
+from ds_xpu.launch.rank import current_placement
 from ds_xpu.patches import Patch
 
 _SIZES = (8, 1 << 22)  # oneCCL stages small tensors, and opens a peer's memory for large ones
 
 
-def _check() -> None:
+def _check(device: Any) -> None:
     import torch
 
     from ds_xpu.launch.known_values import wrong_collectives
 
     hazard = next(hazards.of_allocator(os.environ))
-    device = torch.device("xpu", torch.xpu.current_device())
+    # Under `mp.spawn` no rank has chosen its device yet, and XCCL hangs if all take the first.
+    own = torch.xpu.current_device() if current_placement() else torch.distributed.get_rank()
+    device = device or torch.device("xpu", own % torch.xpu.device_count())
     try:
         wrong = [f"{each} is wrong" for each in wrong_collectives(device, [torch.float32], _SIZES)]
     except RuntimeError as error:
@@ -36,7 +39,7 @@ def _wrap_init() -> None:
         stock(*args, **kwargs)
         serves_xpus = "ccl" in str(dist.get_backend_config()) and torch.xpu.is_available()
         if serves_xpus and dist.get_world_size() > 1 and any(hazards.of_allocator(os.environ)):
-            _check()
+            _check(kwargs.get("device_id"))
 
     dist.init_process_group = dist.distributed_c10d.init_process_group = init_process_group
 

@@ -23,7 +23,7 @@ def _lift_our_hooks() -> None:
 
 PATCH = Patch(
     name="function_transforms",
-    reason="torch.func refuses to run under the saved-tensor hooks with which ZeRO-3 frees weights.",
+    reason="torch.func refuses to run under the saved-tensor hooks that ZeRO-3 needs.",
     replaces=("torch.autograd.graph:disable_saved_tensors_hooks",),
     apply=_lift_our_hooks,
     after="torch",  # before its compiler, which knows that function by its identity

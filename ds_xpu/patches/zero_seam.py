@@ -6,7 +6,12 @@ from ds_xpu.patches import Patch
 from ds_xpu.zero import seam
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
-_SEAM = (f"{_ENGINE}._configure_optimizer", f"{_ENGINE}._configure_zero_optimizer")
+_SEAM = (
+    f"{_ENGINE}._configure_optimizer",
+    f"{_ENGINE}._configure_zero_optimizer",
+    "deepspeed.runtime.pipe.engine:PipelineEngine",  # its `using_bf16_optimizer`
+    "torch.nn.functional:linear",  # `zero.Init` leaves a slow one there, which blocks do not need
+)
 
 EVERY_JOB = Patch(
     name="zero",

@@ -5,19 +5,23 @@ through a buffer of that allocator. DeepSpeed registers memory with a Level Zero
 which is not torch's. So this asks SYCL, on torch's queue, to pin and to copy.
 """
 
+import ctypes
 import mmap
 import os
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
+from ctypes import byref, c_uint32, c_void_p
 
 import torch
 from torch import Tensor
 
+from ds_xpu import notices
 from ds_xpu.runtime.launcher import launcher
 
 # Arc A-series takes no allocation of 4 GiB. Memory is pinned and copied within these bounds.
 _LARGEST_RANGE = 1 << 31
+_FIND = b"zexDriverGetHostPointerBaseAddress"
 
 
 class _Mapping(mmap.mmap):
@@ -39,6 +43,11 @@ def host_empty(size: int, dtype: torch.dtype, device: torch.device, pinned: bool
         ranges = list(_ranges(start, len(memory))) if is_xpu else [(start, len(memory))]
         for first, count in ranges:
             _pin(device, first, count)
+        if is_xpu and any(_is_pinned(first) is False for first, _ in ranges):
+            notices.warn_once(
+                "the driver did not pin the offloaded memory, so its copies are slower and block. "
+                "Look at `ulimit -l`, and at the free RAM."
+            )
     finalizer = weakref.finalize(memory, _release, device, ranges, os.getpid())
     finalizer.atexit = False
     return tensor[:size]
@@ -78,6 +87,20 @@ def _pin(device: torch.device, start: int, size: int) -> None:
     cuda = torch.cuda.cudart()  # for the benchmarks
     status = cuda.cudaHostRegister(start, size, 0) if size else cuda.cudaHostUnregister(start)
     torch.cuda.check_error(int(status))
+
+
+def _is_pinned(address: int) -> bool | None:
+    """Asks Level Zero, since SYCL drops the driver's answer. None if no driver can tell."""
+    try:
+        loader = ctypes.CDLL("libze_loader.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return None
+    count, drivers, entry, answers = c_uint32(8), (c_void_p * 8)(), c_void_p(), []
+    for driver in () if loader.zeDriverGet(byref(count), drivers) else drivers[: count.value]:
+        if not loader.zeDriverGetExtensionFunctionAddress(c_void_p(driver), _FIND, byref(entry)):
+            find = ctypes.CFUNCTYPE(c_uint32, c_void_p, c_void_p, c_void_p)(entry.value or 0)
+            answers.append(not find(driver, address, byref(c_void_p())))
+    return any(answers) if answers else None
 
 
 def _release(device: torch.device, ranges: list[tuple[int, int]], owner: int) -> None:

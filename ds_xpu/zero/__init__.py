@@ -6,6 +6,7 @@ The words used here:
 - The weights are what the model computes with. A master is the copy that the optimizer updates.
 - A partition is the part of a flattened parameter group that one rank updates.
 - The stock step is DeepSpeed's own, and the fused step is ours.
+- A block is a set of weights that ZeRO-3 gathers together, and a bucket is one collective's worth.
 """
 
 from types import SimpleNamespace

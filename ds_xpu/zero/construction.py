@@ -10,26 +10,31 @@ from unittest.mock import patch
 import torch
 from deepspeed.moe.utils import configure_moe_param_groups
 from deepspeed.runtime import engine as stock_engine
-from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
-from deepspeed.runtime.pipe.engine import PipelineEngine
 
 # It derives from ZeRO-3's class, so it must be loaded before that name is swapped.
 from deepspeed.runtime.superoffload import superoffload_stage3  # noqa: F401
-from deepspeed.runtime.utils import is_optimized_parameter
 from deepspeed.runtime.zero import stage3 as stock_stage3
 
+from ds_xpu.launch.rank import tell
 from ds_xpu.optim import AdamW8bit
-from ds_xpu.zero import ADAMW_8BIT, choice, earlier_engines, groups, offloads, routes, scope
-from ds_xpu.zero.bf16 import Bf16
-from ds_xpu.zero.freezing import Freezing
-from ds_xpu.zero.offload.stage3 import Stage3Offloaded
-from ds_xpu.zero.offload.stage12 import Stage12Offloaded
-from ds_xpu.zero.stage0 import Stage0Flat, Stage0PerTensor
-from ds_xpu.zero.stage3 import Stage3
-from ds_xpu.zero.stage3_blocks import Stage3Blocks
-from ds_xpu.zero.stage12 import Stage12
-from ds_xpu.zero.stage12_scattered import Stage12Scattered
+from ds_xpu.zero import ADAMW_8BIT, offloads, scope, stock_step_asked_for
+from ds_xpu.zero.changes.earlier_engines import take_over
+from ds_xpu.zero.changes.freezing import Freezing
+from ds_xpu.zero.route import Route, route_of_engine, why_stock_offload
+from ds_xpu.zero.step import choice, groups
 from ds_xpu.zero.step.rules import OUR_OPTIMIZERS, RULES
+from ds_xpu.zero.wire.agreement import ranks_agree
+from ds_xpu.zero.wire.checks import check_collectives
+from ds_xpu.zero.wrappers.bf16 import Bf16
+from ds_xpu.zero.wrappers.stage0 import Stage0Flat, Stage0PerTensor
+from ds_xpu.zero.wrappers.stage3 import Stage3
+from ds_xpu.zero.wrappers.stage3_blocks import Stage3Blocks
+from ds_xpu.zero.wrappers.stage3_modules import Stage3Modules
+from ds_xpu.zero.wrappers.stage3_offloaded import Stage3Offloaded
+from ds_xpu.zero.wrappers.stage12 import Stage12
+from ds_xpu.zero.wrappers.stage12_bucketed import Stage12Bucketed
+from ds_xpu.zero.wrappers.stage12_offloaded import Stage12Offloaded
+from ds_xpu.zero.wrappers.stage12_scattered import Stage12Scattered
 
 # Where the engine looks each class up, its name there, and ours.
 WRAPPERS = (
@@ -39,11 +44,11 @@ WRAPPERS = (
     (stock_engine, "DeepSpeedZeroOptimizer", Stage12),
     (stock_stage3, "DeepSpeedZeroOptimizer_Stage3", Stage3),
 )
-
-# A pipeline compares its wrapper's exact type, and would take ours for another kind.
-PipelineEngine.using_bf16_optimizer = property(
-    lambda engine: isinstance(engine.optimizer, BF16_Optimizer), lambda engine, _: None
-)
+# With DeepSpeed's collectives, with ours, and with our offload too.
+_VARIANTS: dict[Any, Any] = {
+    Stage12: (Stage12Bucketed, Stage12Scattered, Stage12Offloaded),
+    Stage3: (Stage3Modules, Stage3Blocks, Stage3Offloaded),
+}
 
 
 @contextmanager
@@ -56,18 +61,18 @@ def our_wrappers(engine: Any) -> Iterator[None]:
         if not _is_ours_to_serve(engine):
             return stock(*args, **kwargs)
         built = True
-        given = [p for group in engine.basic_optimizer.param_groups for p in group["params"]]
-        earlier_engines.take_over(engine, filter(is_optimized_parameter, given))
+        given = take_over(engine)
         groups.drop_untrained(engine.basic_optimizer)
         if engine.zero_optimization() or ours is Bf16:
             groups.check_order(engine)
-        fused = choice.decide(engine, ours)
-        wrapper = _variant(engine, ours, fused)(engine, fused, *args, **kwargs)
+        route = _decide(engine, ours)
+        kind = _VARIANTS.get(ours, [ours] * 3)[route.has_our_collectives + route.has_our_offload]
+        wrapper = kind(engine, route, *args, **kwargs)
         wrapper.freezing = Freezing(given, engine.param_names)
         return wrapper
 
     if scope.every_job:
-        routes.check_collectives(engine)
+        check_collectives(engine)
     with ExitStack() as swaps:
         # Reflow makes its own subclass on first use, from the name that would be swapped.
         if getattr(engine._config.zero_config, "reflow", None) is None:
@@ -76,34 +81,51 @@ def our_wrappers(engine: Any) -> Iterator[None]:
                 swaps.enter_context(patch.object(module, name, builder))
         yield
     if not built and _is_ours_to_serve(engine):
-        choice.decide(engine, None)
-        given = [p for group in engine.basic_optimizer.param_groups for p in group["params"]]
-        earlier_engines.take_over(engine, filter(is_optimized_parameter, given))
+        _decide(engine, None)
+        take_over(engine)
 
 
-def _variant(engine: Any, ours: Any, fused: bool) -> Any:
-    if ours not in (Stage12, Stage3) or not routes.ours_serve(engine, fused):
-        return ours
-    if offloads(engine._config.zero_config):
-        return Stage3Offloaded if ours is Stage3 else Stage12Offloaded
-    if ours is Stage3:
-        return Stage3Blocks
-    return Stage12Scattered if engine.seq_dp_world_size > 1 else Stage12
+def _decide(engine: Any, wrapper: Any) -> Route:
+    """Finds the engine's route and logs it, or refuses the job."""
+    route, optimizer = route_of_engine(engine, wrapper), engine.basic_optimizer
+    if not ranks_agree(route, engine.seq_data_parallel_group):
+        reason = (
+            route.why_stock_step or route.why_stock_collectives or "nothing stands against them"
+        )
+        raise ValueError(
+            "The ranks would not all take ds_xpu's step and collectives. On this rank, "
+            f"{reason}. Give every rank the same config, optimizer and DS_XPU_* variables."
+        )
+    if isinstance(optimizer, AdamW8bit):
+        choice.check_8_bits(engine, why_stock_offload(engine))
+    has_bf16_masters = choice.has_bf16_masters(engine)
+    if reason := route.why_stock_step:
+        tell(f"DeepSpeed's stock optimizer step is in use, not the fused one, since {reason}.")
+        if has_bf16_masters:
+            choice.check_rounding(engine, reason)
+    else:
+        job = f"{type(optimizer).__name__} at ZeRO-{engine.zero_optimization_stage():d}"
+        rounding = ", and rounds the bf16 masters stochastically" * has_bf16_masters
+        tell(f"the fused optimizer step is in use, since it serves {job}{rounding}.")
+    reason = wrapper in _VARIANTS and engine.seq_dp_world_size > 1 and route.why_stock_collectives
+    if reason and not stock_step_asked_for():
+        tell(f"DeepSpeed's own collectives are in use, not ds_xpu's, since {reason}.")
+    return route
 
 
 def optimizer_for(engine: Any, client_optimizer: Any) -> Any:
     """The script's optimizer, or a maker of the AdamW8bit that its config names."""
     is_fusable = client_optimizer is None or type(client_optimizer) in RULES
-    if is_fusable and offloads(engine._config.zero_config) and not choice.why_not_streamed(engine):
+    if is_fusable and offloads(engine._config.zero_config) and not why_stock_offload(engine):
         # DeepSpeed refuses any optimizer but its CPU Adam as too slow, which ours are not.
         engine._config.zero_force_ds_cpu_optimizer = False
     if client_optimizer is not None or engine.optimizer_name() != ADAMW_8BIT:
         if isinstance(client_optimizer, AdamW8bit):
-            choice.check_8_bits(engine)
+            choice.check_8_bits(engine, why_stock_offload(engine))
         if scope.every_job and isinstance(client_optimizer, torch.optim.Optimizer):
             groups.drop_untrained(client_optimizer, keep_frozen=True)
         return client_optimizer
-    choice.check_8_bits(engine)
+    choice.check_8_bits(engine, why_stock_offload(engine))
     given = engine.optimizer_params() or {}
     known = inspect.signature(AdamW8bit).parameters.keys() - {"params"}
     if unknown := given.keys() - known:

@@ -13,6 +13,7 @@ from ds_xpu.zero import ADAMW_8BIT, scope, stock_step_asked_for
 
 def install(every_job: bool) -> None:
     import deepspeed
+    from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
     from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
 
     scope.every_job |= every_job
@@ -37,12 +38,16 @@ def install(every_job: bool) -> None:
     def configure_zero(engine: Any, optimizer: Any) -> Any:
         wrapper = stock_zero(engine, optimizer)
         if optimizer is None and scope.every_job:
-            from ds_xpu.zero.earlier_engines import share_gathering
+            from ds_xpu.zero.changes.earlier_engines import share_gathering
 
             if not share_gathering(engine, wrapper):
                 tell("DeepSpeed's own gathering is in use, since this engine has no optimizer.")
         return wrapper
 
+    # A pipeline compares its wrapper's exact type, and would take ours for another kind.
+    deepspeed.PipelineEngine.using_bf16_optimizer = property(
+        lambda engine: isinstance(engine.optimizer, BF16_Optimizer), lambda engine, _: None
+    )
     DEEPSPEED_OPTIMIZERS.append(ADAMW_8BIT)
     deepspeed.DeepSpeedEngine._configure_zero_optimizer = configure_zero
     deepspeed.DeepSpeedEngine._configure_optimizer = configure

@@ -48,7 +48,7 @@ def planned(model, card, seq_len=2048, micro_batch=1, host_gib=64, **job):
 # What an H100 held beside the model state at the peak of the backward pass, in bytes a parameter.
 @pytest.mark.parametrize(("micro_batch", "measured"), [(1, 5.5), (4, 21.9)])
 def test_the_trace_matches_a_real_gpu(llama, micro_batch, measured):
-    from ds_xpu.zero.timeline import Workload
+    from ds_xpu.zero.footprint.timeline import Workload
 
     timeline = peaks.opened(llama).trace(Workload(2048, micro_batch))
     most = max(sum(moment.peak) for moment in timeline.events)
@@ -64,7 +64,7 @@ def test_the_trace_needs_no_dynamo_wrapper():
 
 @pytest.mark.parametrize("family", ["mixtral", "t5", "gemma2", "opt"])
 def test_other_kinds_of_model_are_traced(tmp_path, family):
-    from ds_xpu.zero.timeline import Workload
+    from ds_xpu.zero.footprint.timeline import Workload
 
     path = peaks.save_model(tmp_path, family, num_hidden_layers=2, decoder_start_token_id=0)
     timeline = peaks.opened(path).trace(Workload(64, checkpointing=True))

@@ -24,3 +24,5 @@ def test_memory_is_pinned_copied_without_a_wait_and_released(gpu, v2):
     names = [name for _, name in found["copies"]]
     assert names.count("zeCommandListAppendMemoryCopy") == 2
     assert [name for name in names if "Synchronize" in name] == []
+    quiet, (warning,) = found["warnings"]
+    assert not quiet and "did not pin" in warning

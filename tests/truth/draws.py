@@ -42,6 +42,19 @@ CONFIGS = st.fixed_dictionaries(
         "compression": _one_of(None, None, None, "gradients", "weights", "both"),
     }
 ).filter(lambda config: not is_refused(config))
+# For a test that wants one example, and not a draw.
+PLAIN_MODEL = {
+    **dict.fromkeys(
+        ("tied", "frozen", "unused", "sometimes", "twice", "adapter", "one_rank"), False
+    ),
+    **{"width": 45, "layers": 2, "graph": [], "checkpoints": None, "groups": "one"},
+}
+PLAIN_CONFIG = {
+    **{"precision": "bf16", "accumulation": 2, "clipping": 0.5, "bucket": 900, "overlap": True},
+    **{"persistence": 0, "reuse distance": 0, "prefetch": 10**7, "most live": 10**9},
+    **{"sub-group": 10**9, "zero.Init": False, "optimizer": "AdamW"},
+    **{"offload": None, "compression": None},
+}
 
 
 def is_refused(config):
@@ -58,6 +71,8 @@ def is_refused(config):
 
 def has_our_collectives(config):
     stage, is_fused = config["stage"], config["optimizer"] != "SGD"
+    if not config.get("zero", {}).get("reduce_scatter", True):
+        return False
     if stage == 3:
         return is_fused or not config["offload"]
     has_whole_sums = stage == 1 and "sums" in config["precision"] and not config["offload"]
@@ -69,7 +84,7 @@ def histories(with_universal):
     ways_to_load = ["whole", "weights only", "module only", "into the running engine"]
     backwards = ("two forwards", "loss.backward", "two forwards, loss.backward", "engine.module")
     events = st.one_of(
-        st.tuples(_one_of("step", "nan", "evaluate", "look")),
+        st.tuples(_one_of("step", "nan", "evaluate", "look", "sum the loss")),
         st.tuples(st.just("step"), _one_of(*backwards, "two backwards", "own boundaries")),
         st.tuples(_one_of("input gradient", "critic", "second engine", "rollback")),
         st.tuples(_one_of("freeze", "keep a weight", "generate gathered")),

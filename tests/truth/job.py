@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from deepspeed import utils
 from deepspeed.runtime.zero import GatheredParameters
+from torch.distributed._functional_collectives import all_reduce, wait_tensor
 
 import ds_xpu.optim
 from tests.truth import bounds
@@ -46,6 +47,7 @@ def settings(config):
         "zero_quantized_gradients": config["compression"] in ("gradients", "both"),
         "zero_quantized_weights": config["compression"] in ("weights", "both"),
         **{key: {"device": "cpu"} for key in OFFLOADS[config["offload"]]},
+        **config.get("zero", {}),
     }
     masters = toy.BF16_MASTERS if precision == "bf16 masters" else {}
     result = {
@@ -124,6 +126,15 @@ class Job:
             self.engine.micro_steps = 0
         else:
             self._micro_steps(count, way if self.stage else "engine")
+        self._check_step(weights, count)
+
+    def sum_the_loss(self):
+        """Between the backward pass and the step, by a collective that Python does not see."""
+        count, weights = self.config["accumulation"], self._weights()
+        for _ in range(count):
+            self.engine.backward(loss := self._loss())
+            wait_tensor(all_reduce(loss.detach(), "sum", dist.group.WORLD))
+            self.engine.step()
         self._check_step(weights, count)
 
     def nan(self):

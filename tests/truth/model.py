@@ -44,6 +44,8 @@ class Block(nn.Module):
             return x, context
         y = x + self.down(self.up(x + context))
         y = y + (Stashing.apply(x, self.square) if "stash" in self.graph else x @ self.square) / 4
+        if "collective" in self.graph and x.is_xpu:  # as SyncBatchNorm's
+            torch.distributed.all_reduce(x.detach().clone())
         if "side loss" in self.graph:
             self.side_loss = (x @ self.square).float().square().mean() / 8
         return y, context

@@ -12,7 +12,7 @@ from deepspeed import utils
 from deepspeed.checkpoint import ds_to_universal
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum as State
 
-from ds_xpu.zero.choice import why_stock
+from ds_xpu.zero.route import route_of
 from tests.zero import toy
 from tests.zero.record import compare, error, errors, snapshot
 
@@ -255,7 +255,10 @@ def log_lines():
     for name, start in starts.items():
         engine = start()
         with toy.choosing(name != "switched off"):
-            found[name] = {"lines": engine.logged, "from the config": why_stock(engine._config)}
+            found[name] = {
+                "lines": engine.logged,
+                "from the config": route_of(engine._config, 2).why_stock_step,
+            }
     return found
 
 

@@ -13,8 +13,8 @@ _MASTERS = (
 
 
 def masters(engine):
-    if hasattr(engine.optimizer, "settle"):
-        engine.optimizer.settle(["masters", "moments"])
+    if hasattr(engine.optimizer, "to_stock_order"):
+        engine.optimizer.to_stock_order()
     for name in _MASTERS:
         if hasattr(engine.optimizer, name):
             return getattr(engine.optimizer, name)

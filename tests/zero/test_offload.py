@@ -32,13 +32,6 @@ def test_a_lean_checkpoint_has_about_four_bytes_for_each_parameter(run, stage):
     assert 4 < run.scenario(f"lean, ZeRO-{stage}")[0]["saved bytes"] < 4.4
 
 
-@pytest.mark.parametrize(("slow", "chosen"), [("xpu", "cpu"), ("cpu", "xpu")])
-def test_the_update_runs_where_it_is_measured_to_be_faster(run, slow, chosen):
-    ranks = run.scenario(f"slow {slow}")
-    assert all(found["place"] == chosen and found["error"] < 1e-5 for found in ranks)
-    assert any("The faster is in use" in line for line in ranks[0]["lines"])
-
-
 def test_a_job_that_cannot_fit_the_ram_is_refused_before_it_allocates(run):
     assert all(
         "Offload needs" in each and "AdamW8bit" in each for each in run.scenario("too little RAM")

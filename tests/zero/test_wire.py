@@ -34,8 +34,8 @@ def test_a_step_sends_the_least_on_the_fast_path_and_logs_it(run, name, most):
     ranks = run.scenario(name)
     for found in ranks:
         assert 0.9 * most < found["bytes"] / found["parameters"] <= most
-        for method, dtype, is_sum in found["kinds"]:
-            assert method in KINDS and dtype in FAST_TYPES and is_sum
+        for method, dtype, is_a_sum_of_aligned_rows in found["kinds"]:
+            assert method in KINDS and dtype in FAST_TYPES and is_a_sum_of_aligned_rows
             assert method != "all_to_all_single" or "compressed" in name
     (logged,) = re.findall(r"sent ([\d.]+) MB, in [\d.]+ ms", " ".join(ranks[0]["log"]))
     assert float(logged) * 1e6 == pytest.approx(ranks[0]["bytes"], rel=0.02)

@@ -13,6 +13,7 @@ _KNOW_XPUS = sys.stdlib_module_names | {
     *("ds_xpu", "torch", "functorch", "torchvision", "torchaudio", "torchao", "torchmetrics"),
     *("deepspeed", "accelerate", "transformers", "peft", "trl", "diffusers", "safetensors"),
     *("triton", "bitsandbytes", "liger_kernel", "kernels", "llamafactory"),
+    *("intel_extension_for_pytorch", "oneccl_bindings_for_pytorch"),
     *("lightning", "lightning_fabric", "pytorch_lightning"),
 }
 # A script's own modules often have names such as "kernels" or "code".

@@ -1,6 +1,6 @@
 """`torch.cuda` and the other modules that speak of CUDA, as the user's code sees them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.cuda.nccl
 
+from ds_xpu.hardware.devices import default_stream
 from ds_xpu.integrations.cuda.callers import note, user_asks
 
 # Scripts ask in order to choose bf16 and fused attention, which came with this generation.
 _CAPABILITY = (8, 0)
 _CUDA_VERSION, _NCCL_VERSION = "12.8", (2, 27, 0)
 # What torch.xpu has under the same name, but must not stand in for torch.cuda's.
-_KEPT = ("torch", "memory", "random", "streams", "graphs")
+_KEPT = ("torch", "memory", "random", "streams", "graphs", "default_generators")
 
 
 class _Properties:
@@ -49,6 +50,26 @@ def _memory_summary(device: Any = None, abbreviated: bool = False) -> str:
     return "\n".join(f"{name}: {value:,}" for name, value in stats.items() if ".all." in name)
 
 
+def _memory_stats(device: Any = None) -> dict[str, Any]:
+    return {"num_alloc_retries": 0, "num_ooms": 0} | torch.xpu.memory_stats(device)
+
+
+class _Event(torch.xpu.Event):
+    def __new__(cls, enable_timing: bool = False, *_only_cudas: Any, **_by_name: Any) -> Any:
+        return torch.xpu.Event(enable_timing=enable_timing)
+
+
+class _Generators(Sequence[Any]):
+    """torch.xpu makes its own only when it starts."""
+
+    def __getitem__(self, index: Any) -> Any:
+        torch.xpu.init()
+        return torch.xpu.default_generators[index]
+
+    def __len__(self) -> int:
+        return torch.xpu.device_count()
+
+
 def _nothing(*_args: Any, **_kwargs: Any) -> None:
     """For what only NVIDIA's own tools would see."""
 
@@ -67,10 +88,16 @@ def _stand_ins() -> dict[str, Any]:
         for name in (f"{each}Tensor" for each in types)
     }
     marks = ("range_push", "range_pop", "range_start", "range_end", "mark")
+    snapshots = ("_record_memory_history", "_snapshot", "_dump_snapshot")
     other = {
         "get_device_capability": lambda device=None: _CAPABILITY,
         "get_device_properties": _Properties,
         "memory_summary": _memory_summary,
+        "memory_stats": _memory_stats,
+        **{name: getattr(xpu.memory, name) for name in snapshots if hasattr(xpu.memory, name)},
+        "Event": _Event,
+        "default_stream": default_stream,
+        "default_generators": _Generators(),
         "memory_cached": xpu.memory_reserved,
         "max_memory_cached": xpu.max_memory_reserved,
         "reset_max_memory_allocated": xpu.reset_peak_memory_stats,

@@ -6,8 +6,8 @@ from math import inf
 from ds_xpu.commands.findings import Check, count
 from ds_xpu.planner.config.job import Job
 from ds_xpu.planner.config.parser import Parsed
-from ds_xpu.zero import offloads_to, routes
-from ds_xpu.zero.choice import why_stock
+from ds_xpu.zero import offloads_to
+from ds_xpu.zero.route import route_of
 
 
 def check_conflicts(parsed: Parsed, job: Job) -> Iterator[Check]:
@@ -68,7 +68,7 @@ def _idle_features(parsed: Parsed, job: Job) -> Iterator[tuple[str, str]]:
 
 def _idle_compression(parsed: Parsed, job: Job) -> Iterator[tuple[str, str]]:
     zero = parsed.zero_config
-    obstacle = routes.config_obstacle(parsed, fused=why_stock(parsed) is None)
+    obstacle = route_of(parsed, max(job.gpus or 2, 2)).why_stock_collectives
     # DeepSpeed's own ZeRO-3 quantizes weights anywhere, and gradients between nodes.
     stock_acts = {
         "zero_quantized_weights": zero.stage == 3,

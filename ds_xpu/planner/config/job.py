@@ -33,7 +33,7 @@ class Device(NamedTuple):
 
     @classmethod
     def unknown(cls, name: str, memory: int) -> "Device":
-        """It is taken for the worst case, Arc A-series."""
+        """A card that is not listed gets the tightest limits, which are Arc A-series'."""
         return cls(name, memory, cards.ALCHEMIST.allocation_cap, has_flash=False)
 
 
@@ -67,6 +67,11 @@ class Job:
     def gpus_on_a_node(self) -> int:
         gpus = self.gpus or 1
         return math.ceil(gpus / (self.nodes or math.ceil(gpus / _MOST_DEVICES_ON_A_NODE)))
+
+    def mirrored(self, peak: int) -> int:
+        """The bytes of a node's RAM that the driver takes for cards that each hold `peak`."""
+        cards_here = self.gpus_on_a_node * (self.gpus_on_a_node > 1)
+        return round(self.device.rates.mirrored * peak * cards_here) if self.device else 0
 
 
 def add_job_arguments(parser: ArgumentParser) -> None:

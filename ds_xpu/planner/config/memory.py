@@ -8,8 +8,8 @@ from ds_xpu.commands.findings import GIB, Check, Status, count, gib
 from ds_xpu.planner.config.job import Device, Job
 from ds_xpu.planner.config.parser import Parsed
 from ds_xpu.planner.memory.estimate import USABLE_SHARE, Estimate, estimate
-from ds_xpu.zero.layout import Layout, layout_of
-from ds_xpu.zero.timeline import Timeline, Workload, without_a_model
+from ds_xpu.zero.footprint.settings import Settings, settings_of
+from ds_xpu.zero.footprint.timeline import Timeline, Workload, without_a_model
 
 if TYPE_CHECKING:
     from ds_xpu.planner.memory.trace import Model
@@ -25,17 +25,17 @@ class Verdict:
 
 
 def check_memory(parsed: Parsed, job: Job, model: "Model | None", replicas: int) -> Verdict:
-    layout = layout_of(parsed, replicas)
+    settings = settings_of(parsed, replicas)
 
     def estimated(timeline: Timeline) -> Estimate:
         # A model that is split over several devices has that much less on each.
         if (split := (job.gpus or 1) // replicas) > 1:
             timeline = replace(timeline, sizes=[-(-size // split) for size in timeline.sizes])
-        return estimate(timeline, layout, job.device.memory if job.device else None)
+        return estimate(timeline, settings, job.device.memory if job.device else None)
 
     devices, notes = count(job.gpus or 1, "device"), []
     if model:
-        work = _workload(parsed, job, model, layout)
+        work = _workload(parsed, job, model, settings)
         result = estimated(model.trace(work))
         setting = f"{devices} and {work.micro_batch} x {work.seq_len} tokens on each"
         if work.micro_batch > 1 and job.device:
@@ -49,11 +49,11 @@ def check_memory(parsed: Parsed, job: Job, model: "Model | None", replicas: int)
 
     summary = f"The peak is {gib(result.peak)}, in {result.phase}, with {setting}"
     if job.device:
-        checks = [_check_device(summary, result, job.device, _ways_to_shrink(layout))]
-        checks += [*notes, *_check_allocations(layout, result, job.device)]
+        checks = [_check_device(summary, result, job.device, _ways_to_shrink(settings))]
+        checks += [*notes, *_check_allocations(settings, result, job.device)]
     else:
         checks = [Check("config.memory", "ok", f"{summary}.")]
-    host = result.host(job.gpus_on_a_node)
+    host = result.host(job.gpus_on_a_node) + job.mirrored(result.peak)
     if job.host_ram:
         checks.append(_check_host(host, job.host_ram, job))
     state = [
@@ -78,14 +78,14 @@ def check_padding(check_id: str, full: Estimate, padded: Estimate, device: Devic
     return [Check(check_id, "warn", summary, advice)]
 
 
-def _workload(parsed: Parsed, job: Job, model: "Model", layout: Layout) -> Workload:
+def _workload(parsed: Parsed, job: Job, model: "Model", settings: Settings) -> Workload:
     return Workload(
         seq_len=job.seq_len or model.usual_length,
         micro_batch=parsed.train_micro_batch_size_per_gpu,
         checkpointing=job.checkpointing,
         liger=job.liger,
         lora_rank=job.lora_rank,
-        dtype=layout.passes.dtype,
+        dtype=settings.passes.dtype,
         has_flash=job.device.has_flash if job.device else True,
     )
 
@@ -114,8 +114,8 @@ def _check_host(needed: int, available: int, job: Job) -> Check:
     return Check("config.host-memory", status, summary, "" if status == "ok" else advice)
 
 
-def _ways_to_shrink(layout: Layout) -> str:
-    passes = layout.passes
+def _ways_to_shrink(settings: Settings) -> str:
+    passes = settings.passes
     ways = {
         "turn bf16 on": passes.weight == 4,
         "raise the ZeRO stage": passes.stage < 3,
@@ -126,10 +126,10 @@ def _ways_to_shrink(layout: Layout) -> str:
     return f"{advice}. `ds_xpu_report plan` finds a config that fits."
 
 
-def _check_allocations(layout: Layout, result: Estimate, device: Device) -> Iterator[Check]:
+def _check_allocations(settings: Settings, result: Estimate, device: Device) -> Iterator[Check]:
     if device.allocation_cap is None:
         return
-    passes = layout.passes
+    passes = settings.passes
     tensors = {
         f"The {part.name}": (part.largest_tensor, _how_to_cut(part.name, passes.stage))
         for part in result.state

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from ds_xpu.zero.gathering.block_footprint import BlockGathering, BlockGradients
-from ds_xpu.zero.gathering.footprint import Gathering
-from ds_xpu.zero.layout import Layout, PassSettings
+from ds_xpu.zero.footprint.blocks import BlockGathering, BlockGradients
+from ds_xpu.zero.footprint.buckets import NORM_BYTES, Gradients
+from ds_xpu.zero.footprint.modules import most_gathered
+from ds_xpu.zero.footprint.scatter import ScatteredGradients
+from ds_xpu.zero.footprint.settings import PassSettings, Settings
+from ds_xpu.zero.footprint.state import Part, State
+from ds_xpu.zero.footprint.timeline import Timeline
 from ds_xpu.zero.offload.streaming import CHUNK, CHUNKS_ON_THE_DEVICE
-from ds_xpu.zero.reduction.footprint import NORM_BYTES, Gradients
-from ds_xpu.zero.reduction.scatter_footprint import ScatteredGradients
-from ds_xpu.zero.step.footprint import Part, State
-from ds_xpu.zero.timeline import Timeline
 from ds_xpu.zero.wire.buckets import bucket_size
 
 # The rest is for the driver, oneCCL and the gaps in torch's allocator, which are not estimated.
@@ -43,18 +43,18 @@ class Estimate:
         return round(sum(self.parts))
 
 
-def estimate(timeline: Timeline, layout: Layout, device_memory: int | None = None) -> Estimate:
-    passes, state = layout.passes, State(timeline, layout)
+def estimate(timeline: Timeline, settings: Settings, device_memory: int | None = None) -> Estimate:
+    passes, state = settings.passes, State(timeline, settings)
     weights = state.node_copy + (0 if passes.weight_offload else state.weights)
-    optimizer = state.optimizer * (1 - layout.offloaded_share)
+    optimizer = state.optimizer * (1 - settings.offloaded_share)
     in_passes, gradients = _peak_in_passes(timeline, passes)
     keeps_bucket = passes.stage == 3 and passes.contiguous and not passes.ours
     bucket = passes.bucket * passes.weight * keeps_bucket
-    copies = _copies_in_step(timeline, layout, state)
+    copies = _copies_in_step(timeline, settings, state)
     phases = {
         "the forward and backward pass": in_passes._replace(weights=weights, state=optimizer),
         "the optimizer's step": Peak(weights, gradients + copies, optimizer, bucket),
-        "deepspeed.initialize()": _start(layout, state, weights, device_memory),
+        "deepspeed.initialize()": _start(settings, state, weights, device_memory),
     }
     phase = max(phases, key=lambda name: sum(phases[name]))
     parts = state.parts()
@@ -73,9 +73,10 @@ def _peak_in_passes(timeline: Timeline, passes: PassSettings) -> tuple[Peak, int
         gradients = Gradients(timeline, passes)
     # One rank that holds every weight as it is has nothing to gather.
     gathers = passes.ranks > 1 or passes.weight_offload or passes.int8_frozen
-    kind = BlockGathering if passes.ours else Gathering
-    gathering = kind(timeline, passes) if passes.stage == 3 and gathers else None
-    worst, most, whole = Peak(), 0, 0
+    gathers = gathers and passes.stage == 3
+    gathering = BlockGathering(timeline, passes) if gathers and passes.ours else None
+    whole = most_gathered(timeline, passes) * passes.weight if gathers and not passes.ours else 0
+    worst, most = Peak(), 0
     for event, places, peak, now in timeline.events:
         before = gradients.held, gradients.buckets + whole
         gradients.spike = gradients.held, gradients.buckets
@@ -84,17 +85,13 @@ def _peak_in_passes(timeline: Timeline, passes: PassSettings) -> tuple[Peak, int
             gradients.reach(places)
         if event == "gradient":
             gradients.add(places[0])
-            if gathering:
-                gathering.drop_saved(places)
         elif event == "end":
             gradients.finish()
         elif gathering and event == "fetch":
             unpacking = gathering.fetch(places) * passes.weight
-        elif gathering and event == "recomputed":
-            gathering.release_recomputed(places)
-        elif gathering:
+        elif gathering and event == "release":
             gathering.release(places)
-        whole = gathering.held * passes.weight if gathering else 0
+        whole = gathering.held * passes.weight if gathering else whole
         during = gradients.spike[0], gradients.spike[1] + whole + unpacking
         for live, (held, buckets) in ((peak, before), (now, during)):
             if sum(live) + held + buckets > most:
@@ -103,37 +100,39 @@ def _peak_in_passes(timeline: Timeline, passes: PassSettings) -> tuple[Peak, int
     return worst, gradients.for_the_step
 
 
-def _copies_in_step(timeline: Timeline, layout: Layout, state: State) -> float:
+def _copies_in_step(timeline: Timeline, settings: Settings, state: State) -> float:
     """The stock step copies gradients to take their norm, and again to flatten and cast them."""
-    passes = layout.passes
+    passes = settings.passes
     if passes.ours and passes.fused:
-        return _buffers_in_step(timeline, layout, state)
-    if passes.fused or layout.offloaded_share == 1:
+        return _buffers_in_step(timeline, settings, state)
+    if passes.fused or settings.offloaded_share == 1:
         return 0
-    group, scratch = state.group, layout.scratch * state.group
-    if layout.master_per_tensor:
-        return layout.master * group + scratch
+    group, scratch = state.group, settings.scratch * state.group
+    if settings.master_per_tensor:
+        return settings.master * group + scratch
     if passes.stage == 0:
         return max(8 * group, 4 * group + scratch) if passes.weight < 4 else scratch
     largest = max(timeline.sizes[place] for place in timeline.trainable)
     piece = largest / passes.ranks if passes.stage == 3 else min(largest, state.partition)
     if passes.sums_in_fp32 and passes.stage < 3:  # already one flat fp32 tensor
         return max(NORM_BYTES * piece if passes.stage == 2 else 0, scratch)
-    cast = layout.master * group if layout.master != passes.accumulator else 0
+    cast = settings.master * group if settings.master != passes.accumulator else 0
     return max(
-        NORM_BYTES * piece, passes.accumulator * group + cast, layout.master * group + scratch
+        NORM_BYTES * piece, passes.accumulator * group + cast, settings.master * group + scratch
     )
 
 
-def _buffers_in_step(timeline: Timeline, layout: Layout, state: State) -> float:
+def _buffers_in_step(timeline: Timeline, settings: Settings, state: State) -> float:
     """Ours passes offloaded state through the device in chunks, and gathers weights by bucket."""
-    passes, chunks = layout.passes, 0.0
+    passes, chunks = settings.passes, 0.0
     if passes.optimizer_offload:
         in_flight = min(CHUNK * CHUNKS_ON_THE_DEVICE, state.partition, 3 * state.group)
         staged_weight = passes.weight * bool(
-            passes.weight_offload and layout.master > passes.weight
+            passes.weight_offload and settings.master > passes.weight
         )
-        chunks = in_flight * (layout.master + layout.moments + passes.accumulator + staged_weight)
+        chunks = in_flight * (
+            settings.master + settings.moments + passes.accumulator + staged_weight
+        )
     if passes.stage == 3 or passes.ranks == 1:
         return chunks
     largest = max(timeline.sizes[place] for place in timeline.trainable)
@@ -144,12 +143,12 @@ def _buffers_in_step(timeline: Timeline, layout: Layout, state: State) -> float:
     )
 
 
-def _start(layout: Layout, state: State, weights: float, device_memory: int | None) -> Peak:
-    passes = layout.passes
-    master = state.master * (1 - layout.offloaded_share)
+def _start(settings: Settings, state: State, weights: float, device_memory: int | None) -> Peak:
+    passes = settings.passes
+    master = state.master * (1 - settings.offloaded_share)
     # Each wrapper makes a gradient for the master once, and drops it.
     trial_gradient = (
-        layout.master * state.group if passes.stage and not passes.optimizer_offload else 0
+        settings.master * state.group if passes.stage and not passes.optimizer_offload else 0
     )
     moments = [Peak(weights, trial_gradient, master)]
     if passes.stage in (1, 2):

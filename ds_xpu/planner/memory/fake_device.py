@@ -68,7 +68,7 @@ class FakeDevice(TorchDispatchMode):
             return result
         if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
             if op is _READ_SCALAR:
-                # What depends on the weights is a test for trouble, such as inf. There is none.
+                # A check that depends on the weights, such as one for inf, is taken to pass.
                 return getattr(args[0], "known", torch.zeros((), dtype=args[0].dtype)).item()
             if kwargs.get("device") == torch.device("cpu") and hasattr(args[0], "known"):
                 return op(args[0].known, *args[1:], **kwargs)

@@ -13,8 +13,8 @@ from ds_xpu.commands.findings import UsageError
 from ds_xpu.planner.memory import stand_ins
 from ds_xpu.planner.memory.fake_device import FakeDevice, fake
 from ds_xpu.planner.memory.model import build, load_config
+from ds_xpu.zero.footprint.timeline import Event, Live, Timeline, TimelineEvent, Workload
 from ds_xpu.zero.gathering.finding import find_blocks
-from ds_xpu.zero.timeline import Event, Live, Timeline, TimelineEvent, Workload
 
 _ACTIVATIONS, _LOGITS, _GRADIENTS = range(3)
 _USUAL_LENGTH = 2048
@@ -170,9 +170,8 @@ class _Tracer:
         self._note("fetch", places)
 
     def _after_forward(self, places: tuple[int, ...], _: Any, __: Any, output: Any) -> None:
-        # ZeRO-3 keeps the frozen weights that a checkpoint recomputes with, for their backward.
-        if not self._in_backward or self._parameters[places[0]].requires_grad:
-            self._note("recomputed" if self._in_backward else "release", places)
+        if not self._in_backward:  # what a checkpoint recomputes with stays for its backward pass
+            self._note("release", places)
         output = output[0] if isinstance(output, tuple) else output
         if not self._in_backward and getattr(output, "requires_grad", False):
             output.register_hook(lambda _: self._fetch_for_backward(places))

@@ -124,7 +124,7 @@ def _check_speed(best: Option, request: Request, model: Model) -> Check:
         f"{share:.0%} of it."
     )
     compressed = Option(replace(best.choice, compressed=True), request, model)
-    if share < _WIRE_DOMINATES or not compressed.layout.passes.quantized_gradients:
+    if share < _WIRE_DOMINATES or not compressed.settings.passes.quantized_gradients:
         return Check("plan.speed", "ok", summary)
     advice = (
         f"Compression would give about {compressed.tokens_per_second:,.0f} tokens/s, and change "

@@ -13,9 +13,9 @@ from ds_xpu.planner.memory.model import NF4_BITS
 from ds_xpu.planner.memory.trace import Model
 from ds_xpu.planner.plan.choices import Choice, Request, all_choices
 from ds_xpu.planner.plan.speed import Speed, speed
-from ds_xpu.zero.layout import layout_of
-from ds_xpu.zero.step.footprint import State
-from ds_xpu.zero.timeline import Timeline, Workload
+from ds_xpu.zero.footprint.settings import settings_of
+from ds_xpu.zero.footprint.state import State
+from ds_xpu.zero.footprint.timeline import Timeline, Workload
 
 USUAL_LORA_RANK = 16
 # A choice must be faster by these shares to be worth each change to the numerics, and each of
@@ -51,16 +51,16 @@ class Option:
         # Read back as `config` reads it, so that the two commands cannot disagree.
         parsed = Parsed(fill_auto(self.config))
         parsed.settle_batch(request.gpus)
-        self.layout = layout_of(parsed, request.gpus)
-        self._state = State(self.timeline, self.layout)
+        self.settings = settings_of(parsed, request.gpus)
+        self._state = State(self.timeline, self.settings)
 
     @cached_property
     def estimate(self) -> Estimate:
-        return estimate(self.timeline, self.layout, self._request.device.memory)
+        return estimate(self.timeline, self.settings, self._request.device.memory)
 
     @cached_property
     def speed(self) -> Speed:
-        return speed(self.timeline, self.layout, self._request.device.rates)
+        return speed(self.timeline, self.settings, self._request.device.rates)
 
     @property
     def tokens_per_second(self) -> float:
@@ -77,7 +77,9 @@ class Option:
 
     @cached_property
     def host(self) -> int:
-        return self._state.host(self._request.job.gpus_on_a_node)
+        job = replace(self._request.job, device=self._request.device)
+        peak = self.estimate.peak if self.state_fits else self._request.device.memory
+        return self._state.host(job.gpus_on_a_node) + job.mirrored(peak)
 
     @property
     def state_fits(self) -> bool:
@@ -118,7 +120,7 @@ def options(request: Request, model: Model, only_frugal: bool = False) -> list[O
     return [
         each
         for each in found
-        if each.layout.passes.fused or not (each.choice.bf16_masters or each.choice.moments_8bit)
+        if each.settings.passes.fused or not (each.choice.bf16_masters or each.choice.moments_8bit)
     ]
 
 

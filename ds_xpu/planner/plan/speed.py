@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from ds_xpu.hardware.cards import Rates
-from ds_xpu.zero.layout import Layout
-from ds_xpu.zero.timeline import Timeline
-from ds_xpu.zero.traffic import traffic
+from ds_xpu.zero.footprint.settings import Settings
+from ds_xpu.zero.footprint.timeline import Timeline
+from ds_xpu.zero.footprint.traffic import traffic
 
 MATMUL_SHARE = 0.75  # of the passes' time; the rest goes to norms, activations and the loss
 
@@ -24,15 +24,15 @@ class Speed(NamedTuple):
         return self.passes + self.wire + self.update
 
 
-def speed(timeline: Timeline, layout: Layout, rates: Rates) -> Speed:
-    passes, moved = layout.passes, traffic(timeline, layout)
+def speed(timeline: Timeline, settings: Settings, rates: Rates) -> Speed:
+    passes, moved = settings.passes, traffic(timeline, settings)
     computing = timeline.flops * passes.micro_batches / (rates.matmul * 1e12 * MATMUL_SHARE)
     trained = sum(timeline.sizes[place] for place in timeline.trainable)
     updated = trained / passes.ranks if passes.stage else trained
-    touched = 2 * (layout.master + layout.moments + passes.accumulator) + passes.weight
+    touched = 2 * (settings.master + settings.moments + passes.accumulator) + passes.weight
     return Speed(
-        passes=max(computing, moved.fetched_in_passes / (rates.host * 1e9)),
+        passes=max(computing, moved.copied_in_passes / (rates.host * 1e9)),
         wire=moved.sent / (rates.link * 1e9),
-        update=max(updated * touched / rates.memory, moved.fetched_in_step / rates.host) / 1e9,
+        update=max(updated * touched / rates.memory, moved.copied_in_step / rates.host) / 1e9,
         bytes_sent=moved.sent,
     )

@@ -6,10 +6,11 @@ from functools import partial
 import torch
 
 from ds_xpu.commands.child import Facts
+from ds_xpu.hardware import ram
 from ds_xpu.report.selftest.timing import seconds
 from ds_xpu.runtime.host_memory import host_empty, transfer
 
-_COPIED = 1 << 26
+_COPIED, _ALLOCATED = 1 << 26, 1 << 30
 _LONG_ENOUGH = 0.002  # seconds, beside which a launch does not count
 
 
@@ -24,3 +25,8 @@ def run(device_name: str) -> Iterator[Facts]:
     source = host_empty(_COPIED, torch.uint8, device, pinned=True).zero_()
     copy = partial(transfer, torch.empty_like(source, device=device), source)
     yield {"host": _COPIED / seconds(copy, device) / 1e9}
+    if device.type == "xpu" and torch.xpu.device_count() > 1:
+        free = ram.available()
+        on_card = torch.ones(_ALLOCATED, dtype=torch.uint8, device=device)
+        torch.xpu.synchronize(device)
+        yield {"mirrored": round(min(max((free - ram.available()) / len(on_card), 0), 1), 1)}

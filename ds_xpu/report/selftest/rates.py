@@ -9,6 +9,7 @@ _WORDS = {
     "matmul": "bf16 products run at {:.3g} TFLOPS",
     "host": "copies from the host at {:.3g} GB/s",
     "link": "collectives at {:.3g} GB/s",
+    "mirrored": "and a GiB on a card takes {:.1f} GiB of RAM",
 }
 
 

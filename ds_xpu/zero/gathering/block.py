@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ds_xpu.runtime.host_memory import on_device, transfer
 from ds_xpu.zero.wire.buckets import Cut
-from ds_xpu.zero.wire.lane import wait
+from ds_xpu.zero.wire.side_stream import wait
 from ds_xpu.zero.wire.wire import Wire
 
 AVAILABLE, NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
@@ -79,7 +79,7 @@ class Block:
     def fill(self, quantized: bool) -> None:
         """Gathers the weights. Every rank must call this together, whether it needs them or not."""
         rows = {id(param): self._room_for(param) for param in self.params}
-        ready = self._wire.lane.run(lambda: self._gather(rows, quantized))
+        ready = self._wire.stream.run(lambda: self._gather(rows, quantized))
         if self.is_filled:  # only other ranks needed it
             return wait(ready)
         self.is_filled, self._ready, self._versions = True, ready, self._partition_versions()

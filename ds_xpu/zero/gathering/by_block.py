@@ -15,7 +15,7 @@ from ds_xpu.zero.gathering.block import AVAILABLE, Block, is_held_by_script
 from ds_xpu.zero.gathering.finding import find_blocks
 from ds_xpu.zero.gathering.limits import Limits, is_reduced_alone
 from ds_xpu.zero.gathering.passes import Passes, Site
-from ds_xpu.zero.gathering.store import Store
+from ds_xpu.zero.gathering.pool import BlockPool
 from ds_xpu.zero.wire.buckets import bucket_size
 from ds_xpu.zero.wire.wire import Wire
 
@@ -42,7 +42,7 @@ class ByBlock(upstream.StockGathering):
         super().__init__(*args, **kwargs)
 
     def setup_zero_stage3_hooks(self) -> None:
-        # DeepSpeed's slow `linear` lets a weight go by saving the parameter. Blocks need no help.
+        # Restores torch's `linear`. DeepSpeed's slower one only keeps weights out of the graph.
         if torch.nn.functional.linear is zero3_linear_wrap:
             torch.nn.functional.linear = torch._C._nn.linear
         limits = Limits.of(self._zero_config)
@@ -87,8 +87,8 @@ class ByBlock(upstream.StockGathering):
             site.keeps = all(block.number in kept for block in site.blocks) and bool(site.blocks)
         shared = (number for number, uses in Counter(order).items() if uses > 1)
         tied = {blocks[n] for n in shared if limits.kept_between_uses(sizes[n], sum(sizes))}
-        self.store = Store(blocks, blocks[-1], self._wire, limits)
-        self.passes = Passes(self.store, self._block_of, tied)
+        self.pool = BlockPool(blocks, blocks[-1], self._wire, limits)
+        self.passes = Passes(self.pool, self._block_of, tied)
         self._register_deepspeed_module(self.module)
 
     def _register_deepspeed_module(self, module: Any, *_unused: Any) -> None:
@@ -121,14 +121,14 @@ class ByBlock(upstream.StockGathering):
 
     def partition_all_parameters(self) -> None:
         self.passes.abandon()
-        self.store.release_all()
+        self.pool.release_all()
         for param in self.module.parameters():
             if getattr(param, "ds_status", None) is AVAILABLE and not is_held_by_script(param):
                 param.partition()  # DeepSpeed gathered it
 
     def gather_persistent(self) -> None:
         """Every rank is here together, so it needs no schedule."""
-        persistent, self.store.is_outdated = self.store.persistent, False
+        persistent, self.pool.is_outdated = self.pool.persistent, False
         if persistent.params:
             persistent.release()
             persistent.fill(quantized=False)
@@ -140,12 +140,12 @@ class ByBlock(upstream.StockGathering):
         if param.ds_status is AVAILABLE:
             ours = block.own_part(param)
             ours.copy_(param.ds_tensor.data[: len(ours)])
-        self.store.is_outdated |= block is self.store.persistent
-        self.store.let_go(block)
+        self.pool.is_outdated |= block is self.pool.persistent
+        self.pool.let_go(block)
 
     def abandon_pass(self) -> None:
         self.passes.abandon()
-        self.store.release_unheld()
+        self.pool.release_unheld()
 
 
 def _enter(passes: Passes, site: Site, module: Any, _inputs: Any) -> None:

@@ -6,12 +6,12 @@ from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
 from deepspeed.utils import z3_leaf_module
 
 from ds_xpu.zero import upstream
-from ds_xpu.zero.agreement import Trail
+from ds_xpu.zero.wire.agreement import Checksum
 
 
 class ByModule(upstream.StockGathering):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.gathered = Trail()
+        self.gathered = Checksum()
         super().__init__(*args, **kwargs)
 
     def pre_sub_module_forward_function(self, sub_module: Any) -> None:

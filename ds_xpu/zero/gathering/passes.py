@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ds_xpu.zero.gathering.block import AVAILABLE, Block, is_held_by_script
+from ds_xpu.zero.gathering.pool import BlockPool
 from ds_xpu.zero.gathering.saved_weights import SavedWeights
-from ds_xpu.zero.gathering.store import Store
 
 # The engine's own backward pass reduces gradients. Any other, such as `autograd.grad` through
 # `engine.module`, leaves them where autograd puts them.
@@ -60,9 +60,9 @@ class _Frame:
 
 
 class Passes:
-    def __init__(self, store: Store, block_of: Mapping[int, Block], tied: set[Block]) -> None:
+    def __init__(self, pool: BlockPool, block_of: Mapping[int, Block], tied: set[Block]) -> None:
         """`tied` are the blocks that stay between the modules that share them."""
-        self._store, self._block_of, self._tied = store, block_of, tied
+        self._pool, self._block_of, self._tied = pool, block_of, tied
         self._saved = SavedWeights(block_of, self._fetch)
         self.owner: Owner  # the wrapper supplies it
         self.arrived: dict[int, None] = {}  # the blocks with gradients that are not yet reduced
@@ -99,10 +99,10 @@ class Passes:
         if self._stack:
             frame = self._stack[-1][1]
             if param.ds_status is not AVAILABLE or not (
-                block in frame.blocks or block is self._store.persistent
+                block in frame.blocks or block is self._pool.persistent
             ):
                 self._hold(frame, block)
-        elif self._store.schedule.current in _BACKWARD and torch._C._current_graph_task_id() != -1:
+        elif self._pool.schedule.current in _BACKWARD and torch._C._current_graph_task_id() != -1:
             self._fetch(block)
 
     def leave(self, site: Site, output: Any) -> None:
@@ -120,13 +120,13 @@ class Passes:
         # With nothing to gather, one rank may run the module alone, as in stock DeepSpeed.
         self._is_local = all(map(is_held_by_script, site.partitioned))
         self._keeps = torch.is_grad_enabled()
-        self._store.begin(site.number, self._is_local)
+        self._pool.begin(site.number, self._is_local)
 
     def _hold(self, frame: _Frame, block: Block) -> None:
         if block not in frame.blocks:
             frame.blocks[block] = None
             block.holders += 1
-        self._store.use(block)
+        self._pool.use(block)
 
     def _watch(self, frame: _Frame, output: Tensor) -> None:
         # Changing a view in place takes its own node out of the graph, but not its base's.
@@ -145,16 +145,16 @@ class Passes:
             outer = outer.parent
         if frame.site.backward_reads:
             frame.needs = dict.fromkeys(frame.blocks, frame.site.is_outer) | frame.needs
-        in_backward = self._store.schedule.current in _BACKWARD  # so these are wanted again next
+        in_backward = self._pool.schedule.current in _BACKWARD  # so these are wanted again next
         for block in frame.blocks:
             block.holders -= 1
             if not (in_backward or block in self._tied or (frame.site.keeps and self._keeps)):
-                self._store.let_go(block)
+                self._pool.let_go(block)
         if not self._stack and not in_backward:
             self._drop_active()  # the forward pass may have had a backward pass inside it
-            self._store.schedule.end()
+            self._pool.schedule.end()
             if not self._keeps:
-                self._store.release_unheld()
+                self._pool.release_unheld()
 
     # The backward pass.
 
@@ -169,15 +169,15 @@ class Passes:
         self._shaped.append(param)
 
     def end_backward(self, reducing: bool = False) -> None:
-        if reducing and self._store.schedule.current != _OWN_BACKWARD:
-            self._store.begin(_OWN_BACKWARD, is_local=False)
-        if self._store.schedule.current in _BACKWARD:
+        if reducing and self._pool.schedule.current != _OWN_BACKWARD:
+            self._pool.begin(_OWN_BACKWARD, is_local=False)
+        if self._pool.schedule.current in _BACKWARD:
             self._drop_active()
-            self._store.release_unheld()
+            self._pool.release_unheld()
             for number in list(self.arrived) if reducing else ():
-                self._store.reduce(number)
-            self._store.schedule.end()
-            self._store.release_unheld()
+                self._pool.reduce(number)
+            self._pool.schedule.end()
+            self._pool.release_unheld()
 
     def abandon(self) -> None:
         """Ends whichever pass is open. The other ranks may have gone on to its end."""
@@ -187,14 +187,14 @@ class Passes:
                 frame.has_hooks = False
                 self._saved.end()
         self._drop_active()
-        self._store.schedule.end()
+        self._pool.schedule.end()
 
     def _begin_backward(self) -> None:
         """A backward pass inside a forward pass is part of that."""
-        current, is_own = self._store.schedule.current, self.owner.expects_backward
+        current, is_own = self._pool.schedule.current, self.owner.expects_backward
         if current is None or (current == _OTHER_BACKWARD and is_own):
             kind = _OWN_BACKWARD if is_own else _OTHER_BACKWARD
-            self._store.begin(kind, self._is_local and not is_own)
+            self._pool.begin(kind, self._is_local and not is_own)
             torch.autograd.Variable._execution_engine.queue_callback(self._after_autograd)
 
     def _after_autograd(self) -> None:
@@ -210,32 +210,32 @@ class Passes:
             # A recomputed module does not know the modules around it.
             if block not in frame.needs and not (is_outer and frame.is_recomputed):
                 self._finish(block)
-        if self._store.schedule.current == _OWN_BACKWARD and not self.owner.defers_reductions:
-            busy = {each.number for each in (*frame.needs, *self._active, self._store.persistent)}
+        if self._pool.schedule.current == _OWN_BACKWARD and not self.owner.defers_reductions:
+            busy = {each.number for each in (*frame.needs, *self._active, self._pool.persistent)}
             for number in [each for each in self.arrived if each not in busy]:
-                self._store.reduce(number)
+                self._pool.reduce(number)
         for block, is_outer in frame.needs.items():
             self._activate(block, is_outer)
 
     def _fetch(self, block: Block) -> None:
         if torch._C._current_graph_task_id() != -1:
             self._begin_backward()
-        elif self._store.schedule.current is None:  # the script reads a node's saved tensor
-            self._store.begin(_OTHER_BACKWARD, is_local=True)
-            self._store.use(block)
-            return self._store.schedule.end()
+        elif self._pool.schedule.current is None:  # the script reads a node's saved tensor
+            self._pool.begin(_OTHER_BACKWARD, is_local=True)
+            self._pool.use(block)
+            return self._pool.schedule.end()
         self._activate(block, is_outer=False)
 
     def _activate(self, block: Block, is_outer: bool) -> None:
         block.holders += block not in self._active
         self._active[block] = self._active.get(block, False) or is_outer
-        self._store.use(block)
+        self._pool.use(block)
 
     def _finish(self, block: Block) -> None:
         del self._active[block]
         block.holders -= 1
         if block not in self._tied:
-            self._store.let_go(block)
+            self._pool.let_go(block)
 
     def _drop_active(self) -> None:
         for block in list(self._active):

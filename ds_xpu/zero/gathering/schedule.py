@@ -12,7 +12,7 @@ from typing import Protocol
 
 import torch
 
-from ds_xpu.zero.step.readings import Readings
+from ds_xpu.zero.step.readback import Readback
 from ds_xpu.zero.wire.wire import Wire
 
 _PATIENCE = 4  # passes in which no rank needed a turn, before it leaves the plan
@@ -39,7 +39,7 @@ class Schedule:
     def __init__(self, wire: Wire, server: Server) -> None:
         self._wire, self._server = wire, server
         self._plans: dict[Hashable, list[_Turn]] = {}
-        self._readings = Readings()
+        self._readback = Readback()
         self.current: Hashable | None = None  # which pass is running
 
     def begin(self, key: Hashable, is_local: bool) -> None:
@@ -96,10 +96,10 @@ class Schedule:
         numbers = [float(each == request) for each in range(count)] + self._needed
         if self._wire.ranks > 1:
             ours, numbers = torch.tensor(numbers, dtype=torch.float32), []
-            self._wire.report_to(self._readings)
+            self._wire.report_to(self._readback)
             ours = ours.to(self._wire.device, non_blocking=True)
-            self._readings.ask(ours, numbers.extend, (self._wire.group,))
-            self._readings.read()
+            self._readback.ask(ours, numbers.extend, (self._wire.group,))
+            self._readback.read()
         self._needed_by = numbers[count:]
         for each in filter(numbers.__getitem__, range(count)):
             self._added.append(_Turn(each))

@@ -11,14 +11,14 @@ from ds_xpu.runtime.host_memory import on_device, transfer
 from ds_xpu.zero.reduction.sums import Sums
 from ds_xpu.zero.step.norm import current_device
 from ds_xpu.zero.wire.buckets import BUCKETS_ON_THE_WAY, LARGEST_BUCKET
-from ds_xpu.zero.wire.lane import Lane, wait
+from ds_xpu.zero.wire.side_stream import SideStream, wait
 
 
 class HostSums(Sums):
     def __init__(self) -> None:
         super().__init__()
         self._device = current_device()
-        self._down = Lane(overlaps=True, depth=BUCKETS_ON_THE_WAY)
+        self._down = SideStream(overlaps=True, depth=BUCKETS_ON_THE_WAY)
         self._squares: dict[int, Tensor] = {}
         self._landed: dict[int, object] = {}  # each bucket's event
         self._is_exposed = False

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from ds_xpu.zero.step.readings import Readings
+from ds_xpu.zero.step.readback import Readback
 from ds_xpu.zero.wire.wire import Wire
 
 
@@ -48,9 +48,9 @@ class Arrivals:
         for param in sorted(self._params, key=lambda each: self._in_model.get(each, 0)):
             places[param] = place = self._first_use.get(param, place)
         ours = torch.tensor([places[param] for param in self._params], device=wire.device)
-        readings, sums = Readings(), list[float]()
-        readings.ask(ours, sums.extend, (wire.group,))
-        readings.read()
+        readback, sums = Readback(), list[float]()
+        readback.ask(ours, sums.extend, (wire.group,))
+        readback.read()
         return dict(zip(self._params, sums, strict=True))
 
     def stop_watching(self) -> None:

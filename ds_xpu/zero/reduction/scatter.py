@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_xpu.zero.accessors import Fragment
+from ds_xpu.zero.changes.accessors import Fragment
 from ds_xpu.zero.reduction.arrivals import Arrivals
 from ds_xpu.zero.reduction.interleaving import Interleaving, Span, cuts
 from ds_xpu.zero.reduction.sums import Sums
-from ds_xpu.zero.step.readings import Readings
+from ds_xpu.zero.step.readback import Readback
 from ds_xpu.zero.upstream import StockStage12
 from ds_xpu.zero.wire.buckets import Cut, bucket_size, pieces_of
 from ds_xpu.zero.wire.wire import Wire
@@ -78,7 +78,7 @@ class Scatter:
         self.discard()
 
     def discard(self) -> None:
-        self._wire.lane.join()
+        self._wire.stream.join()
         self.sums.clear()
         self.shares: dict[int, Tensor] = {}
         for bucket in self._buckets:
@@ -119,25 +119,26 @@ class Scatter:
             self._take(param)
         self._send_in_order(only_complete=False)
         self._send_tails()
+        self._wire.stream.join()  # the script's own collectives share oneCCL's buffers with ours
         self._expected, self._sent, self._watched = None, 0, None
 
-    def ask_if_late(self, readings: Readings) -> list[float]:
-        """After `readings` are read, the list says whether `send_late` is needed."""
+    def ask_if_late(self, readback: Readback) -> list[float]:
+        """After `readback` is read, the list says whether `send_late` is needed."""
         late: list[float] = []
         for param in self._params:  # from a backward pass that was not the engine's
             self._take(param)
         is_late = bool(self._tail_sums) or any(bucket.grads for bucket in self._buckets)
         flag = torch.full((), float(is_late), device=self._wire.device)
-        readings.ask(flag, late.extend, (self._wire.group,))
-        self._wire.report_to(readings)
+        readback.ask(flag, late.extend, (self._wire.group,))
+        self._wire.report_to(readback)
         return late
 
     def send_late(self) -> None:
         ours = [float(bool(bucket.grads)) for bucket in self._buckets]
-        readings, counts = Readings(), list[float]()
+        readback, counts = Readback(), list[float]()
         flags = torch.tensor(ours, dtype=torch.float32, device=self._wire.device)
-        readings.ask(flags, counts.extend, (self._wire.group,))
-        readings.read()
+        readback.ask(flags, counts.extend, (self._wire.group,))
+        readback.read()
         for bucket, count in zip(self._buckets, counts, strict=True):
             if count or bucket.name not in self.sums.written:
                 self._send(bucket)
@@ -220,4 +221,4 @@ class Scatter:
             mean = self._wire.average(bucket.name, rows, sent, target.dtype)
             self.sums.add(bucket.name, [target], mean)
 
-        self._wire.lane.run(work, reading)
+        self._wire.stream.run(work, reading)

@@ -1,10 +1,9 @@
-"""DeepSpeed's reduction, and two variants that spare it copies. `reduction_for` picks one."""
+"""DeepSpeed's reduction, and two variants that spare it copies. `../route.py` picks one."""
 
 from itertools import chain
 from typing import Any
 
 import torch
-from deepspeed import comm as dist
 from torch import Tensor
 
 from ds_xpu.zero.upstream import StockStage12
@@ -92,20 +91,3 @@ class OneRank(SummedInPlace):
                     param.grad = param.grad.clone()
                 seen.add(address)
         super().finish()
-
-
-def reduction_for(engine: Any, fused: bool) -> type[Reduction]:
-    ranks = dist.get_world_size(group=engine.seq_data_parallel_group)
-    return choose_reduction(engine._config, fused, ranks, *engine.get_data_types())
-
-
-def choose_reduction(
-    config: Any, fused: bool, ranks: int, dtype: torch.dtype, accumulator: torch.dtype
-) -> type[Reduction]:
-    """The planner asks this too, so it reads nothing but a DeepSpeedConfig."""
-    if not fused or accumulator != dtype:  # wider sums already have one buffer
-        return Reduction
-    lossless = config.communication_data_type in (None, dtype, torch.float32)
-    if ranks == 1 and lossless and not config.torch_autocast_enabled:
-        return OneRank
-    return SummedInPlace

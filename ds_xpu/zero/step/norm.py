@@ -12,7 +12,7 @@ from deepspeed.utils import log_dist
 from torch import Tensor
 
 from ds_xpu.ops.optimizers.square_sums import norm_of, square_sums
-from ds_xpu.zero.step.readings import Readings, Scope
+from ds_xpu.zero.step.readback import Readback, Scope
 
 # DeepSpeed mostly keeps the norm's square in fp32, and skips a step at which that overflows.
 FP32_NORM_LIMIT = math.sqrt(torch.finfo(torch.float32).max)
@@ -24,7 +24,7 @@ class GradientNorm(NamedTuple):
 
 
 def read_gradients(
-    readings: Readings,
+    readback: Readback,
     counted: Mapping[Scope, Sequence[Tensor]],
     copies: Sequence[Tensor] = (),
     overflow_scope: Scope | None = None,
@@ -34,12 +34,12 @@ def read_gradients(
     device = current_device()
     sums = {scope: square_sums(tensors, device) for scope, tensors in counted.items()}
     return read_sums(
-        readings, sums, square_sums(copies, device) if copies else 0, overflow_scope, limit
+        readback, sums, square_sums(copies, device) if copies else 0, overflow_scope, limit
     )
 
 
 def read_sums(
-    readings: Readings,
+    readback: Readback,
     sums: Mapping[Scope, Tensor],
     uncounted: Tensor | int = 0,
     overflow_scope: Scope | None = None,
@@ -48,12 +48,12 @@ def read_sums(
     rows: list[list[float]] = []
     everything: list[list[float]] = []
     for scope, row in sums.items():
-        readings.ask(row, rows.append, scope)
+        readback.ask(row, rows.append, scope)
     if overflow_scope is not None:
-        readings.ask(
+        readback.ask(
             torch.stack(list(sums.values())).sum(0) + uncounted, everything.append, overflow_scope
         )
-    readings.read()
+    readback.read()
     norm = math.hypot(*map(norm_of, rows))
     overflow = not all(math.isfinite(norm_of(row)) for row in everything)
     return GradientNorm(norm if norm < limit else math.inf, overflow)

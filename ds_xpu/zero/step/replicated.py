@@ -9,7 +9,7 @@ from deepspeed.utils import bwc, groups
 from torch import Tensor
 
 from ds_xpu.zero.step.norm import GradientNorm, is_copy, read_gradients
-from ds_xpu.zero.step.readings import Scope
+from ds_xpu.zero.step.readback import Scope
 
 
 def read_replicated(
@@ -30,7 +30,7 @@ def read_replicated(
         for param, grad in zip(*members, strict=True):
             if grad is not None:
                 (copies if is_copy(param, 0 if experts else rank) else ours).append(grad)
-    return read_gradients(wrapper.readings, counted, copies, overflow_scope)
+    return read_gradients(wrapper.readback, counted, copies, overflow_scope)
 
 
 def model_parallel_group(mpu: Any) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ds_xpu.launch import known_values
 from ds_xpu.zero.step.norm import current_device
-from ds_xpu.zero.step.readings import WRONG_COLLECTIVE, Readings, expecting, moves_data
+from ds_xpu.zero.step.readback import WRONG_COLLECTIVE, Readback, expecting, moves_data
 
 CHECK_SIZE = 16
 _PATTERNS = 4093
@@ -28,7 +28,7 @@ class Checks:
         self._adding = min(self._ranks, _EXACT_IN_BF16)
         self._adds = dist.get_rank(group) < self._adding
         random, most = torch.Generator("cpu").manual_seed(0), _EXACT_IN_BF16 // self._adding
-        count = _PATTERNS + self._ranks + CHECK_SIZE
+        count = _PATTERNS + self._ranks + 2 * CHECK_SIZE
         self._numbers = torch.randint(most + 1, (count,), generator=random, device="cpu")
         self._tables: dict[Any, Tensor] = {}
         self._calls = 0
@@ -38,34 +38,58 @@ class Checks:
         self._calls += 1
         return (self._calls * 61 + bucket * 997) % _PATTERNS
 
-    def rows(self, call: int, dtype: torch.dtype, times: int = 1) -> Tensor:
-        """Every rank's row of check elements."""
+    def rows(self, call: int, dtype: torch.dtype, size: int = 0, times: int = 1) -> Tensor:
+        """Every rank's check elements, for rows of `size` other elements.
+
+        They fill each row up to a multiple of 16 bytes, which oneCCL's fast path needs.
+        """
         if (dtype, times) not in self._tables:
             numbers = (self._numbers * times).to(current_device(), dtype)
-            self._tables[dtype, times] = numbers.unfold(0, CHECK_SIZE, 1)
-        return self._tables[dtype, times][call : call + self._ranks]
+            self._tables[dtype, times] = numbers.unfold(0, 2 * CHECK_SIZE, 1)
+        return self._tables[dtype, times][call : call + self._ranks, : CHECK_SIZE + -size % 8]
 
-    def terms(self, call: int, dtype: torch.dtype) -> Tensor:
-        return self.rows(call, dtype, int(self._adds))
+    def terms(self, call: int, dtype: torch.dtype, size: int) -> Tensor:
+        return self.rows(call, dtype, size, int(self._adds))
 
-    def sums(self, call: int, dtype: torch.dtype) -> Tensor:
-        return self.rows(call, dtype, self._adding)
+    def sums(self, call: int, dtype: torch.dtype, size: int) -> Tensor:
+        return self.rows(call, dtype, size, self._adding)
 
     def compare(self, kind: str, found: Tensor, expected: Tensor) -> None:
         """Later, and all at once. `found` must not be a view, which would keep its bucket."""
         self._pairs.setdefault(kind, []).append((found, expected))
 
-    def report_to(self, readings: Readings) -> None:
+    def report_to(self, readback: Readback) -> None:
         """Every rank then raises if any found a fault. This must be on the main stream."""
         pairs, self._pairs = self._pairs, {}
         for kind in sorted(pairs):
-            differs = torch.ne(*map(torch.cat, zip(*pairs[kind], strict=True)))
+            sides = zip(*pairs[kind], strict=True)
+            differs = torch.ne(*(torch.cat(side, dim=-1) for side in sides))
             problem = WRONG_COLLECTIVE.format(f"{'An' if kind[0] == 'a' else 'A'} {kind}")
-            readings.ask(differs.any(), expecting([0], problem), (self._group,))
+            readback.ask(differs.any(), expecting([0], problem), (self._group,))
 
 
-def check_known_values(group: Any, dtypes: Iterable[torch.dtype], kinds: Iterable[str]) -> None:
-    """When an engine starts."""
+def check_collectives(engine: Any) -> None:
+    """Tries each kind of collective that the job may use on known values, in each of its types."""
+    stage, zero = engine.zero_optimization_stage(), engine._config.zero_config
+    dtypes = [torch.float32, engine.get_data_types()[0], engine.communication_data_type]
+    _check_cat()
+    group, kinds = engine.seq_data_parallel_group, known_values.KINDS[: None if stage else 1]
+    _check_known_values(group, dict.fromkeys(dtypes), kinds)
+    if stage and zero.zero_quantized_gradients:
+        _check_known_values(group, [torch.int32], [known_values.ALL_TO_ALL])
+    if stage:
+        _check_known_values(group, [torch.int32], ["all-gather"])
+
+
+def _check_cat() -> None:
+    """Buckets are made by `torch.cat`, which has given wrong results on an A770."""
+    values = torch.arange(251.0, device="cpu").repeat(280).view(4, -1).bfloat16()
+    columns = [each.to(current_device()) for each in values.split([1, 4095, 13474], dim=1)]
+    if not torch.equal(torch.cat(columns, dim=1).cpu(), values):
+        raise RuntimeError("On this GPU, torch.cat returns wrong data. Try another GPU driver.")
+
+
+def _check_known_values(group: Any, dtypes: Iterable[torch.dtype], kinds: Iterable[str]) -> None:
     if dist.get_world_size(group) == 1 or not moves_data():
         return
     device = current_device()

@@ -13,9 +13,9 @@ from ds_xpu.launch.rank import tell
 from ds_xpu.ops.core.pieces import Piece, joined, size_of
 from ds_xpu.ops.quantizer import bucket as codec
 from ds_xpu.zero.step.norm import current_device
-from ds_xpu.zero.step.readings import Readings
+from ds_xpu.zero.step.readback import Readback
 from ds_xpu.zero.wire.checks import CHECK_SIZE, Checks
-from ds_xpu.zero.wire.lane import Lane
+from ds_xpu.zero.wire.side_stream import SideStream
 
 _TIMER = "ds_xpu_collectives"
 # DeepSpeed's wrappers take longer than the call itself.
@@ -32,7 +32,7 @@ class Wire:
         self.quantizes_gradients = self.ranks > 1 and engine.zero_quantized_gradients()
         self.quantizes_weights = self.ranks > 1 and engine.zero_quantized_weights()
         # One stream for all collectives, since they share a communicator.
-        self.lane = Lane(overlaps)
+        self.stream = SideStream(overlaps)
         self.bytes_sent = 0
         self._checks = Checks(self.group)
         self._timer = engine.timers(_TIMER) if engine.wall_clock_breakdown() else None
@@ -46,27 +46,32 @@ class Wire:
         call = self._checks.next_call(name)
         if self.quantizes_gradients:
             return self._average_codes(call, rows, size, kept)
-        checked = zip(rows, self._checks.terms(call, sent), strict=True)
+        checked = zip(rows, self._checks.terms(call, sent, size), strict=True)
         pieces = list(chain(*([*row, check] for row, check in checked)))
         return self._average_bucket(call, joined(pieces, self._empty(0, sent)), size, kept)
 
     def average_columns(self, name: int, columns: list[Tensor], sent: Any, kept: Any) -> Tensor:
-        """As `average`, uncompressed, from tensors that each have a row for every rank."""
+        """As `average`, from tensors that each have a row for every rank."""
+        if self.ranks == 1 or self.quantizes_gradients:
+            return self.average(name, list(zip(*columns, strict=True)), sent, kept)
         call, size = self._checks.next_call(name), sum(each.shape[1] for each in columns)
-        bucket = self._empty((self.ranks, size + CHECK_SIZE), sent)
-        torch.cat([*columns, self._checks.terms(call, sent).contiguous()], dim=1, out=bucket)
+        checks = self._checks.terms(call, sent, size).contiguous()
+        bucket = self._empty((self.ranks, size + checks.shape[1]), sent)
+        torch.cat([*columns, checks], dim=1, out=bucket)
         return self._average_bucket(call, bucket.view(-1), size, kept)
 
     def gather(self, name: int, pieces: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Each output has a row for every rank's piece. The pieces have one type."""
         call, dtype = self._checks.next_call(name), outputs[0].dtype
-        expected = self._checks.rows(call, dtype)
+        sizes = list(map(Tensor.numel, pieces))
+        expected = self._checks.rows(call, dtype, sum(sizes))
         ours = joined([*pieces, expected[self.rank]], outputs[0])
         everyone = self._empty((self.ranks, len(ours)), dtype)
         self._send(dist.all_gather_into_tensor, everyone.view(-1), ours)
         found = self._empty(expected.shape, dtype)
-        sizes = [*map(Tensor.numel, pieces), CHECK_SIZE]
-        torch.split_with_sizes_copy(everyone, sizes, dim=1, out=[*outputs, found])
+        torch.split_with_sizes_copy(
+            everyone, [*sizes, found.shape[1]], dim=1, out=[*outputs, found]
+        )
         self._checks.compare("all-gather", found, expected)
 
     def gather_codes(self, name: int, pieces: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -85,30 +90,28 @@ class Wire:
         ours = codec.encode_difference(wanted, weights[self.rank], CHECK_SIZE)
         codec.decode(self._gather_words(name, ours), weights, 4)
 
-    def report_to(self, readings: Readings) -> None:
-        self.lane.join()
-        self._checks.report_to(readings)
+    def report_to(self, readback: Readback) -> None:
+        self.stream.join()
+        self._checks.report_to(readback)
 
     def verify(self) -> None:
         """Outside a step. It waits for the device."""
-        readings = Readings()
-        self.report_to(readings)
-        readings.read()
+        readback = Readback()
+        self.report_to(readback)
+        readback.read()
 
     def log_step(self) -> None:
         if self._timer:
-            sent, self.bytes_sent = self.bytes_sent / 1e6, 0
-            tell(
-                f"this step sent {sent:,.3f} MB, in {self._timer.elapsed():.2f} ms of collectives."
-            )
+            sent, self.bytes_sent, time = self.bytes_sent / 1e6, 0, self._timer.elapsed_total()
+            tell(f"this step sent {sent:,.3f} MB, in {time:.2f} ms of collectives.")
 
     def _average_bucket(self, call: int, bucket: Tensor, size: int, kept: torch.dtype) -> Tensor:
         scale, sent = 1 / self.ranks, bucket.dtype
         if sent == torch.float16:  # whose sum could overflow where its mean does not
             bucket.view(self.ranks, -1)[:, :size].mul_(scale)
-        ours = self._empty(size + CHECK_SIZE, sent)
+        ours = self._empty(len(bucket) // self.ranks, sent)
         self._send(dist.reduce_scatter_tensor, ours, bucket)
-        expected = self._checks.sums(call, sent)[self.rank]
+        expected = self._checks.sums(call, sent, size)[self.rank]
         self._checks.compare("reduce-scatter", ours[size:].clone(), expected)
         return ours[:size].to(kept) if sent == torch.float16 else ours[:size].to(kept).mul_(scale)
 
@@ -143,6 +146,7 @@ class Wire:
         if self._timer:
             self._timer.start()
         collective(output, ours, group=self.group)
+        self.stream.note_collective()
         if self._timer:
             self._timer.stop()
 

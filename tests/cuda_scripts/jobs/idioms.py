@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.cuda import current_device, device_count, is_available
 
+from tests.rigs.simulated_xpu import devices
 from tests.rigs.worker import run_scenarios
 
 
@@ -128,6 +129,10 @@ def memory_streams_and_seeds():
     state, first = torch.cuda.get_rng_state(), torch.rand(4, device="cuda")
     torch.cuda.set_rng_state(state)
     assert torch.equal(first, torch.rand(4, device="cuda"))
+    assert torch.equal(torch.cuda.default_generators[0].get_state(), torch.cuda.get_rng_state(0))
+    assert torch.cuda.memory_stats()["num_alloc_retries"] == torch.cuda.memory_stats()["num_ooms"]
+    assert torch.cuda.default_stream() == torch.cuda.current_stream() != stream
+    torch.cuda.Event(blocking=True, enable_timing=True).record()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
 
 
@@ -143,6 +148,13 @@ def mixed_precision():
             assert layer(x).dtype == torch.bfloat16 and torch.is_autocast_enabled()
     for scaler in (torch.cuda.amp.GradScaler(), torch.amp.GradScaler("cuda"), torch.GradScaler()):
         assert scaler.is_enabled() and scaler.scale(x)[0] == 65536
+    devices.set_fp64(False)
+    scaler, optimizer = torch.GradScaler(growth_interval=1), torch.optim.SGD(layer.parameters())
+    scaler.scale(layer(x).sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    devices.set_fp64(True)
+    assert scaler.get_scale() == 2 * 65536 and layer.bias.grad.tolist() == [1] * 4
 
 
 def files():

@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import byref, c_uint32, c_void_p
+from unittest.mock import patch
 
 import torch
 
@@ -9,7 +10,7 @@ from ds_xpu.runtime import host_memory
 from ds_xpu.runtime.launcher import launcher
 from tests.rigs.gpu_driver import lending, trace
 from tests.rigs.gpu_driver.native import library
-from tests.rigs.worker import report
+from tests.rigs.worker import notices, report
 
 DEVICE, QUEUE, RANGE = torch.device("xpu", 0), lending.lend(), 1 << 20
 loader, driver, function = ctypes.CDLL("libze_loader.so.1"), c_void_p(), c_void_p()
@@ -35,9 +36,14 @@ with trace.recording() as calls:
     launcher().copy_bytes(QUEUE.value, on_the_card, tensor.data_ptr(), 64)
     launcher().copy_bytes(QUEUE.value, tensor.data_ptr(), on_the_card, 64)
 del tensor
+with notices() as quiet:
+    host_memory.host_empty(RANGE, torch.uint8, DEVICE, pinned=True)
+with notices() as warned, patch.object(host_memory, "_pin"):
+    host_memory.host_empty(RANGE, torch.uint8, DEVICE, pinned=True)
 report(
     {
         "unpinned": pinned_from(plain.data_ptr()),
+        "warnings": [quiet, warned],
         "starts": list(starts),
         "after release": list(set(map(pinned_from, addresses))),
         "copies": [(call.result, call.name) for call in calls],

@@ -1,6 +1,5 @@
 """Offloaded jobs beside resident ones."""
 
-import time
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -11,7 +10,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 
 from ds_xpu.runtime.kernels import launch_counts
 from ds_xpu.zero.offload import streaming
-from tests.rigs.worker import notices, run_scenarios
+from tests.rigs.worker import run_scenarios
 from tests.training.jobs.start import start_distributed
 from tests.zero import toy
 
@@ -74,30 +73,10 @@ def beside_resident(stage, state):
     }
 
 
-def choice(slow):
-    """Where the update runs when the link, or else the CPU, is slow."""
-    real_run = streaming.Streaming._run
-
-    def slowed(self, *args):
-        time.sleep(0.3 * (args[4].type == slow and self.updates_on is None))
-        return real_run(self, *args)
-
-    with (
-        patch.object(streaming, "_TRIAL", 1 << 14),
-        patch.object(streaming.Streaming, "_run", slowed),
-        notices() as lines,
-    ):
-        engine = start(2, "fp32")
-        found = train(engine)
-    wanted = train(start(2, "fp32", offloaded=False))
-    place = engine.optimizer.streaming.updates_on.type
-    return {"place": place, "error": float((found - wanted).abs().max()), "lines": lines}
-
-
 def too_little_ram():
     with (
         patch("ds_xpu.hardware.ram.available", lambda: 1 << 20),
-        patch("ds_xpu.zero.offload.home.host_empty", side_effect=AssertionError("allocated")),
+        patch("ds_xpu.zero.offload.pinned.host_empty", side_effect=AssertionError("allocated")),
     ):
         try:
             start(2, "fp32")
@@ -110,7 +89,7 @@ deepspeed.ops.op_builder.OpBuilder.jit_load = None  # nothing here may wait for 
 run_scenarios(
     {
         **{f"{s}, ZeRO-{n}": partial(beside_resident, n, s) for s in STATES for n in (1, 2, 3)},
-        **{f"slow {place}": partial(choice, place) for place in ("xpu", "cpu")},
         "too little RAM": too_little_ram,
-    }
+    },
+    checks_streams=True,
 )

@@ -19,4 +19,5 @@ def run(name):
 
 
 start_distributed()
-run_scenarios({name: partial(run, name) for name in SCENARIOS if re.match(sys.argv[1], name)})
+chosen = {name: partial(run, name) for name in SCENARIOS if re.match(sys.argv[1], name)}
+run_scenarios(chosen, checks_streams=True)

@@ -25,6 +25,7 @@ OTHERS = ("allgather", "broadcast", "reduce", "reduce_scatter", "alltoall", "sen
 def start(stage, zero=None, **options):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+    model[0].odd = torch.nn.Parameter(torch.zeros(21))  # so that a row needs padding
     config = toy.config(
         stage, "bf16", zero={"reduce_bucket_size": 70_000} | (zero or {}), **options
     )
@@ -70,7 +71,8 @@ def traffic(stage, micro_batches, zero=None):
     def count(name, real, *args):
         tensors = [each for each in torch.utils._pytree.tree_leaves(args) if torch.is_tensor(each)]
         is_sum = getattr(args[-1], "reduceOp", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
-        kinds.add((name, str(tensors[0].dtype), is_sum))
+        is_aligned = name == "allreduce" or max(each.nbytes for each in tensors) % (16 * ranks) == 0
+        kinds.add((name, str(tensors[0].dtype), is_sum and is_aligned))
         sent.append(max(each.nbytes for each in tensors) * TRIPS.get(name, 1) * (ranks - 1) / ranks)
         return real(*args)
 
@@ -190,5 +192,6 @@ run_scenarios(
             for fault in ("drop", "repeat", "garble")
         },
         "stale NaNs": partial(faulty_step, 2, "all_gather_single", "stale NaNs"),
-    }
+    },
+    checks_streams=True,
 )

@@ -1,1 +1,0 @@
-"""What each kernel would cost on Intel's GPUs, counted in their machine code. See docs/xe.md."""

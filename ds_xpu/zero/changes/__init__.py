@@ -1,0 +1,1 @@
+"""What a script may change after `initialize`: weights, gradients, what is frozen, the engine."""

@@ -1,0 +1,64 @@
+"""One forward and backward pass, as the events at which ZeRO would act."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+Event = Literal["fetch", "release", "gradient", "end"]
+_FORWARD: tuple[Event, ...] = ("fetch", "release")
+_BACKWARD: tuple[Event, ...] = ("fetch", "gradient", "release")
+_TENSORS_WITHOUT_A_MODEL = 200
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the script decides, and a DeepSpeed config does not show."""
+
+    seq_len: int
+    micro_batch: int = 1
+    checkpointing: bool = False
+    liger: bool = False
+    lora_rank: int | None = None
+    base_bits: float | None = None  # of a quantized base's linear layers, with their scales
+    dtype: torch.dtype = torch.bfloat16
+    has_flash: bool = True
+    padded: bool = False
+
+
+class Live(NamedTuple):
+    """Bytes that autograd holds. A gradient counts here until it is handed to ZeRO."""
+
+    activations: int = 0
+    logits: int = 0
+    gradients: int = 0
+
+
+class TimelineEvent(NamedTuple):
+    event: Event
+    parameters: tuple[int, ...]  # by their place in `Timeline.sizes`
+    peak: Live = Live()  # the most since the event before
+    now: Live = Live()
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    sizes: list[int]  # each parameter's elements, in the model's order
+    trainable: list[int]  # places in `sizes`
+    events: list[TimelineEvent]
+    largest_allocation: int = 0
+    flops: float = 0  # of its matrix products
+    # The places in each of ZeRO-3's blocks, given `stage3_max_live_parameters`.
+    blocks: Callable[[int], list[list[int]]] | None = None
+    packed: int = 0  # the elements that a quantized base holds in `packed_bytes`
+    packed_bytes: float = 0
+
+
+def without_a_model(parameters: int) -> Timeline:
+    """Equal layers and no activations: all that a count of parameters tells."""
+    places = range(_TENSORS_WITHOUT_A_MODEL)
+    events = [TimelineEvent(event, (place,)) for place in places for event in _FORWARD]
+    events += [TimelineEvent(event, (place,)) for place in reversed(places) for event in _BACKWARD]
+    sizes = [(parameters + place) // len(places) for place in places]
+    return Timeline(sizes, list(places), [*events, TimelineEvent("end", ())])
