@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ds_xpu import notices
+from ds_xpu.runtime import kernels
 from ds_xpu.runtime.launcher import launcher
 
 # Arc A-series takes no allocation of 4 GiB. Memory is pinned and copied within these bounds.
@@ -43,7 +44,7 @@ def host_empty(size: int, dtype: torch.dtype, device: torch.device, pinned: bool
         ranges = list(_ranges(start, len(memory))) if is_xpu else [(start, len(memory))]
         for first, count in ranges:
             _pin(device, first, count)
-        if is_xpu and any(_is_pinned(first) is False for first, _ in ranges):
+        if is_xpu and kernels.is_gpu(device) and any(_is_pinned(first) is False for first, _ in ranges):
             notices.warn_once(
                 "the driver did not pin the offloaded memory, so its copies are slower and block. "
                 "Look at `ulimit -l`, and at the free RAM."
@@ -91,10 +92,7 @@ def _pin(device: torch.device, start: int, size: int) -> None:
 
 def _is_pinned(address: int) -> bool | None:
     """Asks Level Zero, since SYCL drops the driver's answer. None if no driver can tell."""
-    try:
-        loader = ctypes.CDLL("libze_loader.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return None
+    loader = ctypes.CDLL("libze_loader.so.1")  # which a GPU's queue has started
     count, drivers, entry, answers = c_uint32(8), (c_void_p * 8)(), c_void_p(), []
     for driver in () if loader.zeDriverGet(byref(count), drivers) else drivers[: count.value]:
         if not loader.zeDriverGetExtensionFunctionAddress(c_void_p(driver), _FIND, byref(entry)):

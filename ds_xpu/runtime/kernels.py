@@ -52,6 +52,10 @@ def geometry(device: torch.device) -> Geometry:
     return _queue(device).geometry
 
 
+def is_gpu(device: torch.device) -> bool:
+    return bool(_queue(device).gpu)
+
+
 def load(device: torch.device, stem: str, name: str) -> Kernel:
     """Kernel `name` of `stem`.cpp. On a GPU, it has passed its check."""
     if _tally.get() is not _launches:

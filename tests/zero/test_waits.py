@@ -17,7 +17,7 @@ def test_there_is_no_race(run):
     assert run.scenario("all") == [[], []]
 
 
-@pytest.mark.parametrize("place", waits())
+@pytest.mark.parametrize("place", list(waits()))
 def test_without_this_wait_there_is_one(run, place):
     race, _ = run.scenario(place)
     assert race and race.startswith("No wait orders")

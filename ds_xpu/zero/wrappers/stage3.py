@@ -30,16 +30,15 @@ class Stage3(Wrapper, upstream.StockStage3):
         self._lent_moments: dict[str, Tensor] | None = None
         super().__init__(engine, route, *args, **kwargs)
 
-    # Gradients.
+    # Gradients. DeepSpeed cannot set those of a parameter whose size the ranks do not divide.
+
+    def set_fp32_grad_for_param(self, value: Tensor, param: Any) -> None:
+        super().set_fp32_grad_for_param(_padded(value, param), param)
 
     def update_fp32_grad_for_param_vectorized(self, update_func: Any, param_list: Any) -> None:
-        """DeepSpeed's own fails on a parameter whose size the ranks do not divide."""
-
-        def padded(grad: Tensor, param: Any) -> Tensor:
-            padding = param.ds_numel_aligned - param.ds_numel
-            return torch.nn.functional.pad(update_func(grad, param).flatten(), (0, padding))
-
-        super().update_fp32_grad_for_param_vectorized(padded, param_list)
+        super().update_fp32_grad_for_param_vectorized(
+            lambda grad, param: _padded(update_func(grad, param), param), param_list
+        )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Unlike the engine's, this one starts the sum anew in stock DeepSpeed too."""
@@ -154,14 +153,8 @@ class Stage3(Wrapper, upstream.StockStage3):
             return moments[optim_state_key], index
 
     def set_full_hp_param(self, value: Tensor, param: Any, optim_state_key: Any = None) -> None:
-        if value.numel() != param.ds_numel:
-            raise ValueError(f"The value has {value.numel()} elements, not {param.ds_numel}.")
-        size = param.partition_numel()
-        part = value.flatten()[size * dist.get_rank(self._get_param_partition_group(param)) :][
-            :size
-        ]
-        padded = torch.nn.functional.pad(part, (0, size - len(part)))
-        self.set_local_hp_param(padded, param, optim_state_key)
+        size, rank = param.partition_numel(), dist.get_rank(self._get_param_partition_group(param))
+        self.set_local_hp_param(_padded(value, param)[size * rank :][:size], param, optim_state_key)
         if optim_state_key is None and param.ds_status is ZeroParamStatus.AVAILABLE:
             param.data.copy_(value.reshape(param.ds_shape))
 
@@ -188,3 +181,10 @@ class Stage3(Wrapper, upstream.StockStage3):
         return decoded(
             self.optimizer, self.fp32_partitioned_groups_flat[index], start, count, write
         )
+
+
+def _padded(whole: Tensor, param: Any) -> Tensor:
+    """Flat, and as long as all ranks' partitions together."""
+    if whole.numel() != param.ds_numel:
+        raise ValueError(f"The value has {whole.numel()} elements, not {param.ds_numel}.")
+    return torch.nn.functional.pad(whole.flatten(), (0, param.ds_numel_aligned - param.ds_numel))

@@ -18,7 +18,8 @@ def build_library():
     if (root / "lib/libtorch_xpu.so").exists() or (root / "lib/libtorch_cuda.so").exists():
         pytest.skip(f"the simulated xpu device needs torch's CPU build, not {torch.version}")
 
-    arguments = [f"-isystem{root}/include", SOURCES / "library.cpp"]
+    # Without NDEBUG, RecordFunction has another layout than in torch's own build.
+    arguments = ["-DNDEBUG", f"-isystem{root}/include", SOURCES / "library.cpp"]
     arguments += [f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-lc10", "-ltorch_cpu"]
     sources = [path.read_text() for path in sorted(SOURCES.iterdir())]
     return shared_library("simulated_xpu", arguments, [torch.version, sources])

@@ -5,7 +5,7 @@ import sys
 import traceback
 import zlib
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache
 
 import torch
 
@@ -51,7 +51,8 @@ def _watch_our_runtime():
     from ds_xpu.runtime.kernels import Kernel
     from ds_xpu.runtime.launcher import launcher
 
-    stock_launch, stock_copy, stock_save = Kernel.launch, launcher().copy_bytes, torch.save
+    stock_launch, stock_copy = Kernel.launch, launcher().copy_bytes
+    stock_tag = torch.serialization.location_tag
 
     def launch(kernel, arguments, *geometry):
         # Tables hold bare addresses, so the tensors are taken from the op that is running.
@@ -69,12 +70,14 @@ def _watch_our_runtime():
         stock_copy(queue, target, source, size)
         _enqueue("a transfer", [(target, size, True), (source, size, False)])
 
-    @wraps(stock_save)
-    def save(*args, **kwargs):
-        library.simulated_read_host_memory(b"torch.save")
-        return stock_save(*args, **kwargs)
+    def location_tag(storage):  # which a save asks of each storage that it reads
+        if storage.device.type == "cpu":
+            span = storage.data_ptr(), storage.nbytes()
+            library.simulated_save_reads(*map(ctypes.c_uint64, span))
+        return stock_tag(storage)
 
-    Kernel.launch, launcher().copy_bytes, torch.save = launch, copy_bytes, save
+    Kernel.launch, launcher().copy_bytes = launch, copy_bytes
+    torch.serialization.location_tag = location_tag
 
 
 def _tensors(value):

@@ -68,7 +68,7 @@ inline std::unique_ptr<at::ObserverContext> note_host_accesses(const at::RecordF
   if (StandingIn::depth || !Order::get().touches_host() || !call.operator_name()) return nullptr;
   const std::string name = call.name();
   for (const char* reads_no_values :
-       {"empty", "_like", "::new_", "::is_", "::set_", "::_to_copy", "_compatible_"})
+       {"empty", "_like", "::new_", "::is_", "::set_", "::_to_copy", "_compatible_", "unflatten"})
     if (name.find(reads_no_values) != name.npos) return nullptr;
   const auto schema = call.operator_schema();
   const auto inputs = call.inputs();

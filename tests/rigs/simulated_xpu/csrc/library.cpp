@@ -121,7 +121,9 @@ void simulated_enqueue(const char* name, const uint64_t* words, int count) {
   Order::get().enqueue(current_stream(), ranges, name);
 }
 
-void simulated_read_host_memory(const char* name) { Order::get().on_all_host_memory(name); }
+void simulated_save_reads(uintptr_t start, size_t bytes) {
+  Order::get().on_host({start, start + bytes, false}, "torch.save");
+}
 
 void simulated_forget_queue() { queue = nullptr; }
 

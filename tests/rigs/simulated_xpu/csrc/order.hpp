@@ -55,22 +55,15 @@ class Order {
       Access access{range, serial_at(range.start), now(index).of(index), name, keeps_alive};
       check(access, now(index), "");
       if (report_) streams_[index].accesses.push_back(access);
-      touches_host_ |= report_ && !is_on_device(range.start);
+      touches_host_ |= report_ && !name.starts_with("c10d::") && !is_on_device(range.start);
     }
     return now(index);
   }
 
   void on_host(const Range& range, const std::string& name) {
     Lock lock(*this);
+    if (is_on_device(range.start)) return;  // gloo's threads, which stand in for the device
     check({range, serial_at(range.start), 0, name}, host_, "the host's ");
-  }
-
-  // For a save, which reads host memory without any operator.
-  void on_all_host_memory(const std::string& name) {
-    Lock lock(*this);
-    for (const auto& stream : streams_)
-      for (const auto& access : stream.accesses)
-        if (access.range.writes && !access.serial) return race(name, access);
   }
 
   // Whether a stream may still be using host memory.
