@@ -1,6 +1,5 @@
 """DeepSpeed's XPU accelerator, with its defects mended."""
 
-
 import torch
 from deepspeed.accelerator.xpu_accelerator import XPU_Accelerator
 

@@ -44,7 +44,11 @@ def host_empty(size: int, dtype: torch.dtype, device: torch.device, pinned: bool
         ranges = list(_ranges(start, len(memory))) if is_xpu else [(start, len(memory))]
         for first, count in ranges:
             _pin(device, first, count)
-        if is_xpu and kernels.is_gpu(device) and any(_is_pinned(first) is False for first, _ in ranges):
+        if (
+            is_xpu
+            and kernels.is_gpu(device)
+            and any(_is_pinned(first) is False for first, _ in ranges)
+        ):
             notices.warn_once(
                 "the driver did not pin the offloaded memory, so its copies are slower and block. "
                 "Look at `ulimit -l`, and at the free RAM."

@@ -99,7 +99,8 @@ def _decide(engine: Any, wrapper: Any) -> Route:
     if isinstance(optimizer, AdamW8bit):
         choice.check_8_bits(engine, why_stock_offload(engine))
     has_bf16_masters = choice.has_bf16_masters(engine)
-    if reason := route.why_stock_step:
+    if route.why_stock_step:
+        reason = route.why_stock_step
         tell(f"DeepSpeed's stock optimizer step is in use, not the fused one, since {reason}.")
         if has_bf16_masters:
             choice.check_rounding(engine, reason)
@@ -107,9 +108,9 @@ def _decide(engine: Any, wrapper: Any) -> Route:
         job = f"{type(optimizer).__name__} at ZeRO-{engine.zero_optimization_stage():d}"
         rounding = ", and rounds the bf16 masters stochastically" * has_bf16_masters
         tell(f"the fused optimizer step is in use, since it serves {job}{rounding}.")
-    reason = wrapper in _VARIANTS and engine.seq_dp_world_size > 1 and route.why_stock_collectives
-    if reason and not stock_step_asked_for():
-        tell(f"DeepSpeed's own collectives are in use, not ds_xpu's, since {reason}.")
+    why = wrapper in _VARIANTS and engine.seq_dp_world_size > 1 and route.why_stock_collectives
+    if why and not stock_step_asked_for():
+        tell(f"DeepSpeed's own collectives are in use, not ds_xpu's, since {why}.")
     return route
 
 

@@ -17,7 +17,7 @@ TIMM = {
         **{"img_size": 32, "embed_dim": 16, "window_size": 4},
         **{"depths": (2, 2), "num_heads": (2, 2)},
     },
-    "mixer_s16_224": {"img_size": 32, "embed_dim": 32, "num_blocks": 2},
+    "mixer_s16_224": {"img_size": 32},
     "convnext_atto": _STAGES,
     "convnextv2_atto": _STAGES,
     "resnet18": {"layers": (1, 1, 1, 1), "channels": (16, 16, 32, 32)},

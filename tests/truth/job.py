@@ -137,6 +137,14 @@ class Job:
             self.engine.step()
         self._check_step(weights, count)
 
+    def read_the_masters(self):
+        """Straight after a step, where offloaded ones are the host's own memory."""
+        count, weights = self.config["accumulation"], self._weights()
+        self._micro_steps(count)
+        for group in self.engine.optimizer.optimizer.param_groups:
+            assert all(master.isfinite().all() for master in group["params"] if master.is_cpu)
+        self._check_step(weights, count)
+
     def nan(self):
         if (self.stage, self.config["precision"]) == (0, "fp32"):
             return  # with no wrapper, nothing is skipped, as in plain torch

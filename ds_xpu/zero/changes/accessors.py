@@ -12,7 +12,6 @@ import torch
 from deepspeed import comm as dist
 from torch import Tensor
 
-from ds_xpu.zero.changes.edits import adopt
 from ds_xpu.zero.eight_bit.fragments import decoded, names_moment
 
 _GRADIENT = object()

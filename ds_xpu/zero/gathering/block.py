@@ -27,6 +27,11 @@ def is_held_by_script(param: Any) -> bool:
     return DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR in vars(param)
 
 
+def _mark(param: Any) -> tuple[int, int]:
+    """Changes with a write in place, and with `param.data = ...`."""
+    return param._version, param.data_ptr()
+
+
 def into_buckets(
     params: Sequence[Any], kind_of: Callable[[Any], Any], width: int
 ) -> Iterator[list[Cut]]:
@@ -62,7 +67,7 @@ class Block:
         # By the parameter's id, since a tensor's own hash is slow.
         self.wholes: dict[int, Tensor] = {}
         self._nothing = {param.dtype: param.data.new_empty(0) for param in params}
-        self._shown: dict[int, tuple[Any, int]] = {}  # with its version at the time
+        self._shown: dict[int, tuple[Any, tuple[int, int]]] = {}  # with its mark at the time
         self._versions: list[int] = []  # of the partitions, when they were gathered
         self._ready: Any = None
 
@@ -96,14 +101,14 @@ class Block:
         for param in self.params:
             if param.ds_status is not AVAILABLE:
                 param.data, param.ds_status = self.wholes[id(param)], AVAILABLE
-                self._shown[id(param)] = param, param._version
+                self._shown[id(param)] = param, _mark(param)
 
     def keep_edits(self) -> None:
-        """Writes to its partition each weight that was changed in place while it was whole."""
-        for key, (param, version) in self._shown.items():
-            if param._version != version and not is_held_by_script(param):
+        """Writes to its partition each weight that was changed or replaced while it was whole."""
+        for key, (param, mark) in self._shown.items():
+            if _mark(param) != mark and not is_held_by_script(param):
                 self.write_back(param)
-                self._shown[key] = param, param._version
+                self._shown[key] = param, _mark(param)
 
     def write_back(self, param: Any) -> None:
         if param.ds_status is AVAILABLE:

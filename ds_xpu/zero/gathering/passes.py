@@ -128,7 +128,7 @@ class Passes:
             block.holders += 1
         self._pool.use(block)
 
-    def _watch(self, frame: _Frame, output: Tensor) -> None:
+    def _watch(self, frame: _Frame, output: Any) -> None:
         # Changing a view in place takes its own node out of the graph, but not its base's.
         for node in output.grad_fn, None if output._base is None else output._base.grad_fn:
             # A tensor that is only passed on tells nothing about this module.

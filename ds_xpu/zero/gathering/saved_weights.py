@@ -38,8 +38,8 @@ class SavedWeights:
             is_checkpoint = getattr(outer[0], "__module__", None) == checkpoint.__name__
             if is_checkpoint or (isinstance(outer[0], _Hooks) and outer[0].owner is self):
                 return False
-        if not autograd._saved_tensors_hooks_is_enabled():  # inside one of torch.func's transforms
-            return False
+        if not autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+            return False  # inside one of torch.func's transforms
         hooks = _Hooks(self, *(outer or (_keep, _take)))
         autograd._push_saved_tensors_default_hooks(hooks, hooks.unpack)
         return True
@@ -62,7 +62,7 @@ class _Hooks:
             return self._pack(tensor)
         whole = block.wholes.get(id(param))
         is_plain = tensor.dtype == param.dtype and not tensor.is_conj()
-        if whole is None or not is_plain or not torch._C._is_alias_of(tensor, whole):
+        if whole is None or not is_plain or not torch._C._is_alias_of(tensor, whole):  # type: ignore[attr-defined]
             return self._pack(tensor.detach())  # which outlives the parameter's release
         offset = int(tensor.storage_offset() - whole.storage_offset())
         return _Weight(param, block, tensor.shape, tensor.stride(), offset)

@@ -46,8 +46,14 @@ class HostSums(Sums):
         self._is_exposed = True
 
     def zero(self, bucket: int, targets: Sequence[Tensor]) -> None:
-        get_accelerator().synchronize()  # the host writes, and a discarded copy may be on its way
-        super().zero(bucket, targets)
+        """Through the device, and so after any discarded copy that is still on its way."""
+
+        def send_zeros() -> None:
+            for target in targets:
+                transfer(target, torch.zeros_like(target, device=self._device))
+
+        self.written.add(bucket)
+        self._landed[bucket] = self._down.run(send_zeros)
 
     def clear(self) -> None:
         super().clear()

@@ -3,11 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
 
 from deepspeed.accelerator import get_accelerator
-
-_with_collectives: "WeakSet[SideStream]" = WeakSet()  # those that have not been joined since
 
 
 class SideStream:
@@ -43,18 +40,6 @@ class SideStream:
         if self._stream is not None:
             get_accelerator().current_stream().wait_stream(self._stream)
         self._busy.clear()
-        _with_collectives.discard(self)
-
-    def note_collective(self) -> None:
-        if self._stream is not None and get_accelerator().current_stream() == self._stream:
-            _with_collectives.add(self)
-
-
-def join_collectives() -> None:
-    """Makes the current stream wait for every collective that is on another."""
-    for side in list(_with_collectives) if _with_collectives else ():
-        if get_accelerator().current_stream() != side._stream:
-            side.join()
 
 
 def wait(event: Any) -> None:

@@ -146,7 +146,6 @@ class Wire:
         if self._timer:
             self._timer.start()
         collective(output, ours, group=self.group)
-        self.stream.note_collective()
         if self._timer:
             self._timer.stop()
 

@@ -63,6 +63,8 @@ class Stage12Offloaded(Stage12Scattered):
 
     def _share_weights(self) -> None:
         if self.wire.ranks > 1:
+            if self._is_watched:  # the host is about to put the state back in our order
+                get_accelerator().synchronize()
             super()._share_weights()
         get_accelerator().synchronize()  # so that the host may read its state
 

@@ -189,7 +189,6 @@ class Stage12Scattered(Stage12):
     def gradient_of_group(self, index: int) -> Tensor:
         if index not in self.scatter.shares:
             raise ValueError("Gradients are only available after backward and before engine.step.")
-        self.wire.stream.join()
         self.scatter.sums.expose()
         return self.scatter.shares[index]
 

@@ -100,7 +100,6 @@ class Stage3Blocks(Stage3):
     def discard_gradients(self) -> None:
         super().discard_gradients()
         self.parameter_offload.passes.arrived.clear()
-        self.wire.stream.join()
         self.sums.clear()
 
     # The step.

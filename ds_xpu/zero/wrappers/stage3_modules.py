@@ -42,8 +42,6 @@ class Stage3Modules(Stage3):
         dtype = self.get_param_comm_dtype(param)
         if param.grad is not None and any(each is param for each in self.ipg_buckets[dtype].params):
             self._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads(dtype)
-            if stream := self.reduce_and_partition_stream:
-                get_accelerator().current_stream().wait_stream(stream)
 
     def _gradient_averaging_world_size(self, params: list[Any], *args: Any) -> int:
         """DeepSpeed calls this once for each bucket, with the parameters in their final order."""

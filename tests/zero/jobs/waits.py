@@ -28,7 +28,7 @@ HISTORIES = [
     ({"one_rank": True, "sometimes": True, "tied": True}, {"stage": 3}, [STEP, STEP]),
     ({"one_rank": True, "twice": True}, {"stage": 3, "reuse distance": 10**9}, [STEP, STEP]),
     ({}, {"stage": 2, "offload": "optimizer"}, [STEP, ("reload", "whole"), GIVE_UP]),
-    ({}, {"stage": 2, "offload": "optimizer"}, [("on one rank", "hook")]),
+    ({}, {"stage": 2, "offload": "optimizer"}, [("read the masters",), ("on one rank", "hook")]),
     ({}, OFFLOADED, [("freeze",), ("edit gradient", "safe_set"), ("on one rank", "hook")]),
     ({"sometimes": True}, OFFLOADED | {"accumulation": 1}, [("abandoned batch", 0, "engine")]),
     ({"unused": True}, OFFLOADED, [STEP, GIVE_UP, ("reload", "whole")]),
@@ -93,4 +93,5 @@ def without(place):
 
 
 start_distributed()
-run_scenarios({"all": with_every_wait} | {place: partial(without, place) for place in waits()})
+places = [place for place in waits() if any(part in place for part in sys.argv[1:] or [""])]
+run_scenarios({"all": with_every_wait} | {place: partial(without, place) for place in places})
