@@ -27,6 +27,7 @@ _FAMILIES_OF_FIGURES = (
     "compression",
     "offload",
     "mapping",
+    "attention",
 )
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

@@ -14,7 +14,7 @@ LAYERS = [
     "integrations",
     "activation",
     "accelerator zero",
-    "op_builder optim",
+    "attention op_builder optim",
     "ops launch",
     "runtime hardware hook",
     "csrc settings notices versions triton_support",

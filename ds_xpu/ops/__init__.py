@@ -1,6 +1,7 @@
 """The SYCL kernels as functions on tensors. docs/kernels.md is their manual."""
 
 # Imported for what they register: the check before a kernel's first use, and every op's cases.
+from ds_xpu.ops.attention import softmax  # noqa: F401
 from ds_xpu.ops.core import first_use  # noqa: F401
 from ds_xpu.ops.fp_quantizer.fp_dequantize import fp_dequantize, fp_scales
 from ds_xpu.ops.fp_quantizer.fp_quantize import fp_quantize

@@ -138,12 +138,14 @@ def test_an_a770_has_no_flash_attention_and_no_tensor_over_4_gb(llama):
     roomy = device("a770")._replace(memory=64 * GIB)
     plain = planned(llama, roomy)["choices"][0]
     assert not plain["fits"] and plain["peak_bytes"] < 32 * GIB  # its masters are 4.6 GiB
+    with_flash = planned(llama, device("b580")._replace(memory=64 * GIB))["choices"][0]
+    assert 0 < plain["parts"]["activations"] - with_flash["parts"]["activations"] < GIB
+
+
+def test_without_our_attention_an_a770_keeps_every_score(llama, monkeypatch):
+    monkeypatch.setenv("DS_XPU_ATTENTION", "0")
+    plain = planned(llama, device("a770")._replace(memory=64 * GIB), seq_len=2047)["choices"][0]
     assert plain["parts"]["activations"] > 11 * GIB
-
-
-def test_padding_is_a_warning_where_it_would_not_fit(llama):
-    warnings = planned(llama, device("max1100"), micro_batch=3, gpus=4)["warnings"]
-    assert "padded" in warnings["plan.fit"]["summary"]
 
 
 def test_each_remedy_works(llama):

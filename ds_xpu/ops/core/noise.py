@@ -13,7 +13,7 @@ Word = TypeVar("Word", int, Tensor)
 _WORD = 0xFFFFFFFF
 
 
-def _scramble(x: Word) -> Word:
+def scramble(x: Word) -> Word:
     x = x & _WORD
     x = ((x ^ (x >> 16)) * _CPP.FIRST_MULTIPLIER) & _WORD
     x = ((x ^ (x >> 13)) * _CPP.SECOND_MULTIPLIER) & _WORD
@@ -25,9 +25,9 @@ def draws(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Three draws of 16 bits for each element of `like`, which are elements `start` onwards."""
     element = torch.arange(start, start + like.numel(), device=like.device)
-    key: Any = _scramble(_scramble(seed) + (seed >> 32))
-    key = _scramble(key + step)
-    hashed = _scramble(element // sharing % (2**32 // sharing) ^ _scramble(key + (element >> 32)))
+    key: Any = scramble(scramble(seed) + (seed >> 32))
+    key = scramble(key + step)
+    hashed = scramble(element // sharing % (2**32 // sharing) ^ scramble(key + (element >> 32)))
     offset = element % sharing * _CPP.GOLDEN_RATIO
     first_two, third = hashed + offset & _WORD, hashed * _CPP.GOLDEN_RATIO + offset & _WORD
     return first_two >> 16, first_two & 0xFFFF, third >> 16

@@ -33,14 +33,11 @@ def check_memory(parsed: Parsed, job: Job, model: "Model | None", replicas: int)
             timeline = replace(timeline, sizes=[-(-size // split) for size in timeline.sizes])
         return estimate(timeline, settings, job.device.memory if job.device else None)
 
-    devices, notes = count(job.gpus or 1, "device"), []
+    devices = count(job.gpus or 1, "device")
     if model:
         work = _workload(parsed, job, model, settings)
         result = estimated(model.trace(work))
         setting = f"{devices} and {work.micro_batch} x {work.seq_len} tokens on each"
-        if work.micro_batch > 1 and job.device:
-            padded = estimated(model.trace(replace(work, padded=True)))
-            notes += check_padding("config.memory", result, padded, job.device)
     elif job.params:
         result = estimated(without_a_model(job.params))
         setting = f"{devices}, before activations (--model adds those)"
@@ -50,7 +47,7 @@ def check_memory(parsed: Parsed, job: Job, model: "Model | None", replicas: int)
     summary = f"The peak is {gib(result.peak)}, in {result.phase}, with {setting}"
     if job.device:
         checks = [_check_device(summary, result, job.device, _ways_to_shrink(settings))]
-        checks += [*notes, *_check_allocations(settings, result, job.device)]
+        checks += _check_allocations(settings, result, job.device)
     else:
         checks = [Check("config.memory", "ok", f"{summary}.")]
     host = result.host(job.gpus_on_a_node) + job.mirrored(result.peak)
@@ -65,17 +62,6 @@ def check_memory(parsed: Parsed, job: Job, model: "Model | None", replicas: int)
         for name, size in result.parts._asdict().items()
     ]
     return Verdict(checks, state, peak, result.peak, host)
-
-
-def check_padding(check_id: str, full: Estimate, padded: Estimate, device: Device) -> list[Check]:
-    if not full.peak <= USABLE_SHARE * device.memory < padded.peak:
-        return []
-    summary = (
-        f"A padded or packed batch would peak at {gib(padded.peak)}, "
-        "as torch's flash attention for XPUs takes no mask."
-    )
-    advice = "Give every sequence the same length, or use a micro batch of 1 and accumulate."
-    return [Check(check_id, "warn", summary, advice)]
 
 
 def _workload(parsed: Parsed, job: Job, model: "Model", settings: Settings) -> Workload:

@@ -11,6 +11,8 @@ from unittest.mock import patch
 import torch
 from torch.nn import functional
 
+from ds_xpu import settings
+from ds_xpu.attention import routing, tiles
 from ds_xpu.commands.findings import UsageError
 
 _LARGEST_FLASH_HEAD = 192
@@ -43,14 +45,37 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> torch.Tensor:
-    """In torch 2.13 only flash attention has a backward on XPUs. The rest keep every score."""
-    is_simple = attn_mask is None and not dropout_p and query.dim() == 4
-    fits_kernel = (
-        query.element_size() == 2 and query.size(-1) == value.size(-1) <= _LARGEST_FLASH_HEAD
-    )
-    if has_flash and is_simple and fits_kernel:
+    """In torch 2.13 only flash attention has a backward on XPUs. Ours takes the rest, if large."""
+    fits_kernel = query.element_size() == 2 and query.size(-1) == value.size(-1)
+    is_flash = has_flash and fits_kernel and query.size(-1) <= _LARGEST_FLASH_HEAD and not dropout_p
+    if is_flash and attn_mask is None and query.dim() == 4:
         return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, is_causal)[0]
-    return plain(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    scores = query.shape[:-1].numel() * key.size(-2)
+    if scores < routing.LEAST_SCORES or not settings.flag("DS_XPU_ATTENTION", default=True):
+        return plain(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    in_a_tile = min(scores * tiles.MOST_QUERIES // query.size(-2), scores, tiles.MOST_SCORES)
+    return _OurAttention.apply(query, key, value, 0 if is_flash else in_a_tile).clone()
+
+
+class _OurAttention(torch.autograd.Function):
+    """It has no mask to examine here. torch's kernel stands for its results and its arithmetic."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Any, key: Any, value: Any, in_a_tile: int) -> torch.Tensor:
+        ctx.tile_bytes = in_a_tile * (4 + query.element_size())  # scores and probabilities
+        _tile = query.new_empty(ctx.tile_bytes, dtype=torch.uint8)
+        like = query[..., :1].expand(*query.shape[:-1], value.size(-1))
+        output, sums = torch._scaled_dot_product_flash_attention_for_cpu(like, value, value)
+        ctx.save_for_backward(query, key, value, output, sums)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        grads = kernel(grad, *ctx.saved_tensors, 0.0, False)
+        # Tiles have each one's gradient too. The flash kernel's gradients are copied into ours.
+        _room = grad.new_empty(2 * ctx.tile_bytes or 2 * grad.nbytes, dtype=torch.uint8)
+        return *grads, None
 
 
 def _dropout(

@@ -121,7 +121,6 @@ class _Tracer:
             self._model.disable_input_require_grads()
         tokens = torch.full((work.micro_batch, work.seq_len), 3)
         mask = torch.ones_like(tokens)
-        mask[0, 0] = not work.padded
         inputs = {"input_ids": fake(tokens), "attention_mask": fake(mask)}
         self._shapes = {
             each.shape for each in self._parameters if tokens.numel() not in each.shape[:1]

@@ -4,7 +4,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ds_xpu.commands.findings import Check, count, gib
-from ds_xpu.planner.config.memory import check_padding
 from ds_xpu.planner.memory.estimate import USABLE_SHARE
 from ds_xpu.planner.memory.trace import Model
 from ds_xpu.planner.plan.choices import Request
@@ -101,9 +100,6 @@ def _check_plan(best: Option, request: Request, model: Model) -> list[Check]:
         f"in {best.estimate.phase}, and needs {gib(best.host)} of host memory."
     )
     checks = [Check("plan.fit", "ok", summary)]
-    if request.micro_batch > 1:
-        padded = Option(best.choice, request, model, padded=True)
-        checks += check_padding("plan.fit", best.estimate, padded.estimate, request.device)
     if changes := best.choice.numerics:
         summary = f"This changes the numerics: {'; '.join(changes)}."
         return [*checks, Check("plan.numerics", "warn", summary)]

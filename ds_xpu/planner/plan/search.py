@@ -29,9 +29,7 @@ _WHOLE_NODES = (12, 16, 24, *range(32, 4097, 16))
 class Option:
     """A choice, for one request."""
 
-    def __init__(
-        self, choice: Choice, request: Request, model: Model, padded: bool = False
-    ) -> None:
+    def __init__(self, choice: Choice, request: Request, model: Model) -> None:
         self.choice, self._request = choice, request
         work = Workload(
             request.seq_len,
@@ -42,7 +40,6 @@ class Option:
             choice.lora_rank,
             base_bits=NF4_BITS if choice.nf4_base else None,
             has_flash=request.device.has_flash,
-            padded=padded,
         )
         self.timeline: Timeline = model.trace(work)
         sizes = self.timeline.sizes

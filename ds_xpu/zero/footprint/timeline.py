@@ -24,7 +24,6 @@ class Workload:
     base_bits: float | None = None  # of a quantized base's linear layers, with their scales
     dtype: torch.dtype = torch.bfloat16
     has_flash: bool = True
-    padded: bool = False
 
 
 class Live(NamedTuple):

@@ -214,15 +214,26 @@ def transformers_settings():
         config, attn_implementation="flash_attention_2"
     ).cuda()
     ids = torch.tensor([[1, 2, 3, 4]], device="cuda")
-    assert model.config._attn_implementation == "sdpa"
+    assert model.config._attn_implementation == "ds_xpu"
     assert model(ids, position_ids=ids - 1).logits.is_xpu
     model.save_pretrained("model")
     for place in ("cuda", "cuda:1", {"": "cuda:1"}, {"": 1}, "auto"):
         assert type(model).from_pretrained("model", device_map=place).lm_head.weight.is_xpu
     assert all(x.is_xpu for x in load_file("model/model.safetensors", device="cuda:0").values())
     for part in (model, model.model):
-        with pytest.raises(ValueError, match="across their borders"):
-            part(ids, position_ids=(ids - 1) % 2)
+        packed = part(ids, position_ids=(ids - 1) % 2)[0]
+        torch.testing.assert_close(packed.view(2, 2, -1), part(ids.view(2, 2))[0])
+        with pytest.raises(ValueError, match="numbers its packed sequences"):
+            part(ids, attention_mask=(ids + 1) // 2)
+
+
+def forced_flash():
+    attention = torch.nn.functional.scaled_dot_product_attention
+    x, mask = torch.randn(1, 2, 5, 8, device="cuda"), torch.ones(5, 5, device="cuda").tril() > 0
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        forced = attention(x, x, x, mask)
+        assert not torch.backends.cuda.math_sdp_enabled()
+    torch.testing.assert_close(forced, attention(x, x, x, is_causal=True))
 
 
 def visible_devices():
@@ -235,6 +246,7 @@ def visible_devices():
 
 SCENARIOS = [
     spellings,
+    forced_flash,
     questions,
     defaults,
     loaders,

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import _C
 
 from ds_xpu.patches.gloo_shapes import accept_any_shape
-from tests.rigs.simulated_xpu import devices, streams
+from tests.rigs.simulated_xpu import attention, devices, streams
 from tests.rigs.simulated_xpu.native import library, machine
 
 # Its registrations last as long as the object does.
@@ -30,21 +30,6 @@ def _current_stream(index):
 
 def _exchange_device(index):
     return -1 if index < 0 else _C._accelerator_exchangeDevice(index)
-
-
-def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
-    """torch's choice of a fused attention kernel has no entry for xpu in a CPU build."""
-    # As on a Max, whose flash attention takes no mask or dropout. Arc A-series has none.
-    is_plain = attn_mask is None and not dropout_p and query.dim() == 4
-    fits_kernel = query.element_size() == 2 and query.shape[-1] == value.shape[-1] <= 192
-    if is_plain and fits_kernel and devices.properties(0).has_fp64:
-        flash = torch._scaled_dot_product_flash_attention_for_cpu
-        return flash(query, key, value, 0.0, is_causal, scale=options.get("scale"))[0]
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
-    return torch._scaled_dot_product_attention_math(
-        query, key, value, attn_mask, dropout_p, is_causal, **options
-    )[0]
 
 
 def _histogram(values, bins=100, min=0, max=0):
@@ -98,8 +83,7 @@ def install():
     xpu.Stream = xpu.streams.Stream = streams.Stream
     xpu.Event = xpu.streams.Event = streams.Event
 
-    for key in ("XPU", "AutogradXPU"):
-        _aten.impl("scaled_dot_product_attention", _attention, key)
+    attention.install(_aten)
     _aten.impl("histc", _histogram, "XPU")
     for name in ("mm", "addmm", "bmm", "baddbmm"):
         for overload in ("dtype", "dtype_out"):
