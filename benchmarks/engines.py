@@ -16,7 +16,8 @@ from ds_xpu.patches import registry
 
 def apply_patches() -> None:
     """Under DeepSpeed's CUDA accelerator ds_xpu's wrappers stay away unless asked for."""
-    registry.request("zero")
+    for name in ("zero", "frozen_weights", "checkpoint_offload"):
+        registry.request(name)
 
 
 def config(stage: int, optimizer: str = "AdamW", bf16_masters: bool = False) -> dict[str, Any]:

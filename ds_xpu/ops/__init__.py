@@ -9,7 +9,7 @@ from ds_xpu.ops.optimizers import adam8bit, checksum, square_sums  # noqa: F401
 from ds_xpu.ops.optimizers.adam import adam_step
 from ds_xpu.ops.optimizers.lamb import lamb_step
 from ds_xpu.ops.optimizers.lion import lion_step
-from ds_xpu.ops.quantizer import bucket  # noqa: F401
+from ds_xpu.ops.quantizer import bucket, nf4  # noqa: F401
 from ds_xpu.ops.quantizer.dequantize import dequantize, dequantize_unsigned
 from ds_xpu.ops.quantizer.quantize import quantize, swizzle_quant
 from ds_xpu.ops.quantizer.quantized_reduction import quantized_reduction

@@ -17,10 +17,12 @@ from deepspeed.runtime.zero import stage3 as stock_stage3
 
 from ds_xpu.launch.rank import tell
 from ds_xpu.optim import AdamW8bit
-from ds_xpu.zero import ADAMW_8BIT, offloads, scope, stock_step_asked_for
+from ds_xpu.zero import ADAMW_8BIT, SWITCH, offloads, scope, stock_step_asked_for, tiled_mlp
 from ds_xpu.zero.changes.earlier_engines import take_over
 from ds_xpu.zero.changes.freezing import Freezing
+from ds_xpu.zero.frozen.store import Store, is_served
 from ds_xpu.zero.route import Route, route_of_engine, why_stock_offload
+from ds_xpu.zero.section import section_of
 from ds_xpu.zero.step import choice, groups
 from ds_xpu.zero.step.rules import OUR_OPTIMIZERS, RULES
 from ds_xpu.zero.wire.agreement import ranks_agree
@@ -49,6 +51,24 @@ _VARIANTS: dict[Any, Any] = {
     Stage12: (Stage12Bucketed, Stage12Scattered, Stage12Offloaded),
     Stage3: (Stage3Modules, Stage3Blocks, Stage3Offloaded),
 }
+
+
+def prepare_model(engine: Any) -> None:
+    """Does what the config asks of the model itself."""
+    section = section_of(engine._config)
+    if scope.every_job and is_served(engine._config):
+        Store(engine._config).settle(engine.module)
+    else:
+        refuse_nf4(engine, f"the job has hpZ or NVMe, or {SWITCH} is off")
+    if section.mlp_tile_tokens:
+        tiled_mlp.tile(engine.module, section.mlp_tile_tokens)
+
+
+def refuse_nf4(engine: Any, reason: str) -> None:
+    if section_of(engine._config).frozen_base == "nf4":
+        raise ValueError(
+            f'Only ds_xpu\'s gathering decodes NF4, and {reason}. Set frozen_base to "int8".'
+        )
 
 
 @contextmanager
@@ -96,6 +116,8 @@ def _decide(engine: Any, wrapper: Any) -> Route:
             "The ranks would not all take ds_xpu's step and collectives. On this rank, "
             f"{reason}. Give every rank the same config, optimizer and DS_XPU_* variables."
         )
+    if not route.has_our_collectives:
+        refuse_nf4(engine, str(route.why_stock_collectives))
     if isinstance(optimizer, AdamW8bit):
         choice.check_8_bits(engine, why_stock_offload(engine))
     has_bf16_masters = choice.has_bf16_masters(engine)

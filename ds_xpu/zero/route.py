@@ -11,8 +11,9 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DtypeEnum
 
-from ds_xpu.zero import ADAMW_8BIT, SWITCH, offloads, scope, stock_step_asked_for
+from ds_xpu.zero import ADAMW_8BIT, SWITCH, offloads, offloads_to, scope, stock_step_asked_for
 from ds_xpu.zero.reduction.strategies import OneRank, Reduction, SummedInPlace
+from ds_xpu.zero.section import encodes_frozen
 from ds_xpu.zero.step.choice import config_obstacle, engine_obstacle
 
 # Above this, the host's time for our buckets at ZeRO-1 and 2 nears twice DeepSpeed's. Each rank
@@ -98,7 +99,8 @@ def _collectives_obstacle(config: Any, ranks: int) -> str | None:
             "gradients are scaled before they are summed": is_scaled,
             "torch_autocast gives parameters types of their own": config.torch_autocast_enabled,
             "zero_hpz_partition_size is set": is_3 and zero.zero_hpz_partition_size > 1,
-            "frozen weights are quantized": is_3 and zero.zero_quantized_nontrainable_weights,
+            "frozen weights are quantized, beside NVMe": encodes_frozen(config)
+            and offloads_to(zero.offload_param) == "nvme",
             "weights are fetched by all-reduce": is_3 and zero.use_all_reduce_for_fetch_params,
             "the hybrid engine gathers weights itself": is_3 and config.hybrid_engine.enabled,
             f"ours cost the host more time above {MOST_RANKS_SCATTERED} ranks": is_plain_12

@@ -27,8 +27,9 @@ def install(every_job: bool) -> None:
         if not versions.supports_deepspeed(deepspeed.__version__):
             _refuse_or_warn(engine, client_optimizer, deepspeed.__version__)
             return stock(engine, client_optimizer, *args, **kwargs)
-        from ds_xpu.zero.construction import optimizer_for, our_wrappers
+        from ds_xpu.zero.construction import optimizer_for, our_wrappers, prepare_model
 
+        prepare_model(engine)
         with our_wrappers(engine):
             stock(engine, optimizer_for(engine, client_optimizer), *args, **kwargs)
 
@@ -36,12 +37,16 @@ def install(every_job: bool) -> None:
 
     @wraps(stock_zero)
     def configure_zero(engine: Any, optimizer: Any) -> Any:
-        wrapper = stock_zero(engine, optimizer)
-        if optimizer is None and scope.every_job:
-            from ds_xpu.zero.changes.earlier_engines import share_gathering
+        if optimizer is not None or not scope.every_job:
+            return stock_zero(engine, optimizer)
+        from ds_xpu.zero.changes.earlier_engines import share_gathering
+        from ds_xpu.zero.construction import prepare_model, refuse_nf4
 
-            if not share_gathering(engine, wrapper):
-                tell("DeepSpeed's own gathering is in use, since this engine has no optimizer.")
+        prepare_model(engine)
+        wrapper = stock_zero(engine, optimizer)
+        if not share_gathering(engine, wrapper):
+            refuse_nf4(engine, "this engine has no optimizer")
+            tell("DeepSpeed's own gathering is in use, since this engine has no optimizer.")
         return wrapper
 
     # A pipeline compares its wrapper's exact type, and would take ours for another kind.

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ds_xpu.ops.core.cases import Case, Problem, Spread, cases_for
-from ds_xpu.ops.core.checks import FLOAT_NAMES, check_tensor, readable
+from ds_xpu.ops.core.checks import FLOAT_NAMES, check_plain, check_tensor, readable
 from ds_xpu.ops.core.dispatch import run
 from ds_xpu.ops.core.library import define
 from ds_xpu.ops.quantizer.groups import (
@@ -40,6 +41,20 @@ def dequantize(
     """Undoes `quantize`: values in the codes' shape, the last dimension doubled for 4 bits."""
     _checked(codes, params, groups, bits, symmetric, dtype)
     return _DEQUANTIZE(codes, params, groups, bits, bool(symmetric), dtype)
+
+
+def dequantize_into(output: Tensor, codes: Tensor, params: Tensor) -> Tensor:
+    """For symmetric codes of 8 bits, in ZeRO-3's passes: no allocation, and no dispatcher."""
+    check_plain("output", output, FLOAT_NAMES, codes.device)
+    layout, _ = _checked(codes, params, len(params), 8, True, output.dtype)
+    if output.numel() != codes.numel() or output.data_ptr() % _CPP.PACK_BYTES:
+        raise ValueError("output must have a place for each code, and start on a pack's boundary")
+
+    def fallback(*arguments: Any) -> Tensor:
+        return output.copy_(dequantize_fallback(*arguments).view_as(output))
+
+    inputs = readable("codes", codes), readable("params", params), None
+    return run(partial(_launch, output=output), fallback, *inputs, layout, output.dtype)
 
 
 def dequantize_unsigned(
@@ -111,12 +126,18 @@ _DEQUANTIZE_UNSIGNED = define(
 
 
 def _launch(
-    codes: Tensor, params: Tensor, minimums: Tensor | None, groups: Groups, dtype: torch.dtype
+    codes: Tensor,
+    params: Tensor,
+    minimums: Tensor | None,
+    groups: Groups,
+    dtype: torch.dtype,
+    output: Tensor | None = None,
 ) -> Tensor:
     code_type = f"{'int' if minimums is None else 'uint'}{groups.bits}"
     name = f"dequantize_{code_type}_{FLOAT_NAMES[dtype]}"
     kernel = kernels.load(codes.device, "dequantize", name)
-    output = codes.new_empty((groups.number, groups.size), dtype=dtype)
+    if output is None:
+        output = codes.new_empty((groups.number, groups.size), dtype=dtype)
     teams = Teams(codes.device, groups, _ELEMENTS_PER_ITEM)
     arguments = _CPP.Arguments(
         groups=teams.groups, codes=codes, output=output, params=params, minimums=minimums

@@ -30,6 +30,7 @@ from pydantic import BaseModel
 
 from ds_xpu.optim import AdamW8bit
 from ds_xpu.planner.config.source import Config
+from ds_xpu.zero import section
 
 # DeepSpeed refuses a key that one of these lacks. Anywhere else it ignores the key.
 MODELS = {
@@ -114,6 +115,7 @@ def schema_for(config: Config) -> Section:
     schema = Section(dict.fromkeys([*top.asked, *_MESH_KEYS]))
     schema.keys |= {name: Section(dict.fromkeys(top[name].asked)) for name in _READ_KEY_BY_KEY}
     schema.keys |= {name: _model_section(model) for name, model in MODELS.items()}
+    schema.keys[section.NAME] = _model_section(section.Section)
     schema.keys["optimizer"] = Section(
         {"type": None, "legacy_fusion": None, "params": _optimizer_parameters(config)}
     )

@@ -1,7 +1,7 @@
 """A rank's peak: the worst of starting up, the two passes, and the optimizer's step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,9 +45,9 @@ class Estimate:
 
 def estimate(timeline: Timeline, settings: Settings, device_memory: int | None = None) -> Estimate:
     passes, state = settings.passes, State(timeline, settings)
-    weights = state.node_copy + (0 if passes.weight_offload else state.weights)
+    weights = state.node_copy + state.weights_on_card
     optimizer = state.optimizer * (1 - settings.offloaded_share)
-    in_passes, gradients = _peak_in_passes(timeline, passes)
+    in_passes, gradients = _peak_in_passes(timeline, replace(passes, frozen_on_card=0))
     keeps_bucket = passes.stage == 3 and passes.contiguous and not passes.ours
     bucket = passes.bucket * passes.weight * keeps_bucket
     copies = _copies_in_step(timeline, settings, state)
@@ -60,7 +60,11 @@ def estimate(timeline: Timeline, settings: Settings, device_memory: int | None =
     parts = state.parts()
     flat = [part.largest_tensor for part in parts if not part.offloaded_to]
     largest = max(timeline.largest_allocation, *flat, 0)
-    return Estimate(phases[phase], phase, state.host, parts, largest)
+
+    def host(ranks: int) -> int:
+        return state.host(ranks) + ranks * timeline.offloaded_checkpoints
+
+    return Estimate(phases[phase], phase, host, parts, largest)
 
 
 @lru_cache(maxsize=256)
@@ -72,8 +76,8 @@ def _peak_in_passes(timeline: Timeline, passes: PassSettings) -> tuple[Peak, int
     else:
         gradients = Gradients(timeline, passes)
     # One rank that holds every weight as it is has nothing to gather.
-    gathers = passes.ranks > 1 or passes.weight_offload or passes.int8_frozen
-    gathers = gathers and passes.stage == 3
+    is_elsewhere = passes.ranks > 1 or passes.weight_offload or passes.frozen_format
+    gathers = bool(is_elsewhere) and passes.stage == 3
     gathering = BlockGathering(timeline, passes) if gathers and passes.ours else None
     whole = most_gathered(timeline, passes) * passes.weight if gathers and not passes.ours else 0
     worst, most = Peak(), 0

@@ -48,6 +48,7 @@ class BlockGathering:
     def __init__(self, timeline: Timeline, passes: PassSettings) -> None:
         self._blocks, self._passes = Blocks(timeline, passes), passes
         self._bucket = bucket_size(passes.gather_bucket, max(timeline.sizes))
+        self._largest = max(timeline.sizes)
         self._whole: set[int] = set()
         self._ahead: int | None = None
         self._finished: set[int] = set()  # they go when the pass reaches another block
@@ -74,6 +75,8 @@ class BlockGathering:
         if block not in before or block == self._ahead:
             self._prefetch_after(block)
         sent = min(max((blocks.sizes[b] for b in self._whole - before), default=0), self._bucket)
+        if passes.frozen_format:  # one matrix's codes at a time, in at most half a weight's bytes
+            return self._largest // 2 if passes.weight_offload or passes.ranks > 1 else 0
         own_rows = 2 if passes.weight_offload else 1  # the second comes from the host
         return sent + own_rows * sent // passes.ranks if passes.ranks > 1 else 0
 

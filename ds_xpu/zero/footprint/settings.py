@@ -11,6 +11,7 @@ from ds_xpu.zero import ADAMW_8BIT, offloads_to, stock_step_asked_for
 from ds_xpu.zero.gathering.limits import Limits
 from ds_xpu.zero.reduction.strategies import Reduction
 from ds_xpu.zero.route import Route, route_of, weights_dtype
+from ds_xpu.zero.section import Format, encodes_frozen, section_of
 from ds_xpu.zero.step.rules import FUSED_NAMES
 
 _ONE_MOMENT = ("lion", "adagrad", "sgd")  # the others, like Adam, are taken to have two
@@ -42,7 +43,8 @@ class PassSettings:
     weight_offload: str | None
     limits: Limits
     persistence_threshold: int
-    int8_frozen: bool
+    frozen_format: Format | None  # None where frozen weights stay as they are
+    frozen_on_card: int  # bytes, in spite of offload
 
     @property
     def weight(self) -> int:
@@ -78,7 +80,7 @@ def settings_of(parsed: Any, ranks: int, route: Route | None = None) -> Settings
     dtype = weights_dtype(parsed)
     in_fp32 = parsed.grad_accum_dtype in DtypeEnum.fp32._all_values
     route = route or route_of(parsed, ranks)
-    ours = route.has_our_collectives
+    ours, section = route.has_our_collectives, section_of(parsed)
     passes = PassSettings(
         stage=stage,
         ranks=ranks,
@@ -99,7 +101,8 @@ def settings_of(parsed: Any, ranks: int, route: Route | None = None) -> Settings
         weight_offload=offloads_to(zero.offload_param) if stage == 3 else None,
         limits=Limits.of(zero),
         persistence_threshold=zero.param_persistence_threshold,
-        int8_frozen=stage == 3 and zero.zero_quantized_nontrainable_weights,
+        frozen_format=section.frozen_base or ("int8" if encodes_frozen(parsed) else None),
+        frozen_on_card=section.frozen_bytes_on_card,
     )
     name, offloaded = (parsed.optimizer_name or "").lower(), passes.optimizer_offload is not None
     master = 2 if fp16.fp16_master_weights_and_grads or bf16.bf16_master_weights_and_grads else 4

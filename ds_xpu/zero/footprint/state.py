@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ds_xpu.zero.footprint.settings import Settings
 from ds_xpu.zero.footprint.timeline import Timeline
+from ds_xpu.zero.frozen.codes import BYTES_PER_WEIGHT
 
-_BYTES_OF_INT8 = 1.004  # with a scale for each group
 _NVME_BUFFERS = 4
 
 
@@ -35,10 +35,17 @@ class State:
                 group += timeline.sizes[place] / passes.ranks
                 self.group = max(self.group, group)
 
-        frozen_bytes = _BYTES_OF_INT8 if passes.int8_frozen else passes.weight
-        frozen = (self._frozen - timeline.packed) * frozen_bytes + timeline.packed_bytes
+        frozen = (self._frozen - timeline.packed) * passes.weight + timeline.packed_bytes
+        if passes.frozen_format:
+            delicate = min(timeline.delicate, self._frozen)
+            frozen = (self._frozen - delicate) * BYTES_PER_WEIGHT[passes.frozen_format]
+            frozen += delicate * BYTES_PER_WEIGHT["int8"]
+        self.bytes_per_frozen = frozen / max(self._frozen, 1)
         self._whole_model = self.trainable * passes.weight + frozen
         self.weights = self._share(self._whole_model, 3)
+        staying = min(passes.frozen_on_card, self._share(frozen, 3)) if passes.frozen_format else 0
+        self.weights_on_card = staying if passes.weight_offload else self.weights
+        self.weights_on_host = (self.weights - staying) * (passes.weight_offload == "cpu")
         self._is_flat = passes.stage > 0 or passes.weight < 4
         self.master = settings.master * self.partition if self._is_flat else 0
         # An interleaved master cannot be a view of the weights.
@@ -49,7 +56,7 @@ class State:
         is_the_weight = shares_weights and settings.master == passes.weight and are_together
         self.optimizer = settings.moments * self.partition + (0 if is_the_weight else self.master)
         if passes.quantized_weights and passes.stage < 3:  # the copy that shows a script's edits
-            self.weights += passes.weight * self.partition
+            self.weights = self.weights_on_card = self.weights + passes.weight * self.partition
         self.node_copy = 0.0
         if settings.node_copy_ranks > 1:
             self.node_copy = passes.weight * sum(timeline.sizes) / settings.node_copy_ranks
@@ -58,8 +65,9 @@ class State:
         passes, settings = self._passes, self._settings
         flat_weights = passes.weight * self._share(self.trainable, 3) if self._is_flat else 0
         gradients = passes.accumulator * self._share(self.trainable, 2)
+        staying = self.weights_on_card if passes.weight_offload else 0
         parts = [
-            Part("weights", self.weights, flat_weights, passes.weight_offload),
+            Part("weights", self.weights - staying, flat_weights, passes.weight_offload),
             Part(
                 "gradients",
                 gradients,
@@ -67,6 +75,8 @@ class State:
                 passes.optimizer_offload if passes.stage >= 2 else None,
             ),
         ]
+        if staying:
+            parts.append(Part("frozen weights that stay", staying, 0))
         if self.node_copy:
             parts.append(Part("node's copy of weights", self.node_copy, 0))
         if (away := settings.offloaded_share) < 1:
@@ -80,24 +90,32 @@ class State:
     def host(self, ranks_on_the_node: int) -> int:
         """Bytes for a node."""
         # At stage 3 a node holds the whole model once: to load it, and to save it from rank 0.
-        whole = self._passes.weight * (self.trainable + self._frozen)
+        # An encoded base is never whole in RAM, and is not saved.
+        whole = self._passes.weight * (
+            self.trainable + self._frozen * (not self._passes.frozen_format)
+        )
         once: float = whole if self._passes.stage == 3 else 0
         if self._passes.ours and self._passes.optimizer_offload:  # in the gradients' memory
             once = max(once - self._passes.accumulator * self.partition * ranks_on_the_node, 0)
         return round(self._host_of_a_rank() * ranks_on_the_node + once)
 
-    def offloaded(self, with_weights: bool = True) -> float:
+    def saved(self) -> float:
+        """The bytes of one of Trainer's checkpoints, which holds what trains and its state."""
+        settings, weight = self._settings, self._passes.weight
+        copies = 1 if self._passes.stage == 3 else 2  # below stage 3, DeepSpeed saves them too
+        return self.trainable * (settings.master + settings.moments + copies * weight)
+
+    def offloaded(self) -> float:
         """The bytes that a rank keeps on the host under our offload."""
         passes = self._passes
         state = self.optimizer + passes.accumulator * self.partition
-        weights = self.weights * (with_weights and passes.weight_offload == "cpu")
-        return weights + state * bool(passes.optimizer_offload)
+        return self.weights_on_host + state * bool(passes.optimizer_offload)
 
     def _host_of_a_rank(self) -> float:
         passes, settings = self._passes, self._settings
         # Only stage 3 can load a model in pieces.
         loading = self._whole_model if passes.stage < 3 else 0
-        weights = self.weights if passes.weight_offload == "cpu" else 0
+        weights = self.weights_on_host
         if passes.ours or not passes.optimizer_offload:
             return max(loading, self.offloaded())
         sums = self._pinned(passes.accumulator * self.partition)

@@ -24,6 +24,8 @@ class Workload:
     base_bits: float | None = None  # of a quantized base's linear layers, with their scales
     dtype: torch.dtype = torch.bfloat16
     has_flash: bool = True
+    offloads_checkpoints: bool = False
+    mlp_tile_tokens: int | None = None
 
 
 class Live(NamedTuple):
@@ -52,6 +54,8 @@ class Timeline:
     blocks: Callable[[int], list[list[int]]] | None = None
     packed: int = 0  # the elements that a quantized base holds in `packed_bytes`
     packed_bytes: float = 0
+    delicate: int = 0  # the elements of the embeddings and the head, which NF4 leaves at 8 bits
+    offloaded_checkpoints: int = 0  # bytes
 
 
 def without_a_model(parameters: int) -> Timeline:

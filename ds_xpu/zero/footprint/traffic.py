@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ds_xpu.ops.quantizer.bucket import GROUP
 from ds_xpu.zero.footprint.blocks import Blocks
 from ds_xpu.zero.footprint.settings import PassSettings, Settings
+from ds_xpu.zero.footprint.state import State
 from ds_xpu.zero.footprint.timeline import Timeline
 
 _SCALE = 4 / GROUP  # bytes for each element
@@ -24,9 +25,13 @@ def traffic(timeline: Timeline, settings: Settings) -> Traffic:
     if passes.stage == 3:
         blocks = Blocks(timeline, passes)
         weights = blocks.gathered_in_both_passes * passes.micro_batches + blocks.persistent
-    sent = trained * _for_a_gradient(passes) + weights * _for_a_weight(passes)
+    state = State(timeline, settings)
+    stored = state.bytes_per_frozen if passes.frozen_format else passes.weight
+    travelling = stored if passes.frozen_format else _for_a_weight(passes)
+    sent = trained * _for_a_gradient(passes) + weights * travelling
 
-    in_passes = weights * passes.weight if passes.weight_offload else 0
+    in_passes = weights * stored * (1 - state.weights_on_card / state.weights)
+    in_passes += 2 * timeline.offloaded_checkpoints * passes.micro_batches * ranks
     in_step = 0.0
     if passes.optimizer_offload:
         trips = 2 * passes.micro_batches - 1 if passes.stage > 1 else 1
@@ -43,6 +48,6 @@ def _for_a_gradient(passes: PassSettings) -> float:
 
 
 def _for_a_weight(passes: PassSettings) -> float:
-    if passes.int8_frozen or passes.quantized_weights:
+    if passes.quantized_weights:
         return (1 if passes.stage == 3 else 0.5) + _SCALE
     return passes.weight if passes.stage else 0

@@ -15,6 +15,7 @@ from deepspeed.runtime.zero.partition_parameters import (
 from torch import Tensor
 
 from ds_xpu.runtime.host_memory import on_device, transfer
+from ds_xpu.zero.frozen import codes
 from ds_xpu.zero.wire.buckets import Cut
 from ds_xpu.zero.wire.side_stream import wait
 from ds_xpu.zero.wire.wire import Wire
@@ -60,7 +61,9 @@ class Block:
         self.number, self.params, self._wire = number, list(params), wire
         self.size = sum(param.ds_numel for param in params)
         width = max(bucket // wire.ranks, 1)
-        self._buckets = list(into_buckets(params, lambda param: param.dtype, width))
+        self._encoded = [param for param in params if codes.packed_of(param) is not None]
+        self._plain = [param for param in params if codes.packed_of(param) is None]
+        self._buckets = list(into_buckets(self._plain, lambda param: param.dtype, width))
         self.holders = 0  # the running modules that use it
         self.is_ahead = False  # it was fetched for a turn that has not come yet
         self.is_filled = False
@@ -113,7 +116,10 @@ class Block:
     def write_back(self, param: Any) -> None:
         if param.ds_status is AVAILABLE:
             was_stale, ours = self.is_stale, self.own_part(param)
-            param.ds_tensor.detach()[: len(ours)].copy_(ours)
+            if codes.packed_of(param) is None:
+                param.ds_tensor.detach()[: len(ours)].copy_(ours)
+            else:
+                codes.rewrite(param, ours)
             if not was_stale:
                 self._versions = self._partition_versions()
 
@@ -136,7 +142,8 @@ class Block:
         return [param.ds_tensor._version for param in self.params]
 
     def _is_whole_already(self, param: Any) -> bool:
-        return self._wire.ranks == 1 and param.ds_tensor.device == param.device
+        ours = param.ds_tensor
+        return self._wire.ranks == 1 and ours.device == param.device and ours.dtype == param.dtype
 
     def _room_for(self, param: Any) -> Tensor:
         """With a row for each rank."""
@@ -147,8 +154,10 @@ class Block:
 
     def _gather(self, rows: dict[int, Tensor], quantized: bool) -> None:
         wire = self._wire
+        for index, param in enumerate(self._encoded):
+            self._gather_codes(hash((self.number, -2 - index)), param, rows[id(param)])
         if wire.ranks == 1:
-            for param in self.params:
+            for param in self._plain:
                 if not self._is_whole_already(param):
                     transfer(rows[id(param)][0], param.ds_tensor.data)
             return
@@ -157,3 +166,13 @@ class Block:
             pieces = [on_device(cut.of(cut.param.ds_tensor.data), wire.device) for cut in cuts]
             outputs = [cut.of(rows[id(cut.param)]) for cut in cuts]
             gather(hash((self.number, index)), pieces, outputs)
+
+    def _gather_codes(self, name: int, param: Any, rows: Tensor) -> None:
+        everyone = on_device(param.ds_tensor.ds_xpu_packed, self._wire.device)[None]
+        if self._wire.ranks > 1:
+            ours = everyone[0].view(torch.int32)
+            words = ours.new_empty(self._wire.ranks, len(ours))
+            self._wire.gather(name, [ours], [words])
+            everyone = words.view(torch.uint8)
+        for row, packed in zip(rows, everyone, strict=True):
+            codes.decode_into(row, packed, codes.format_of(param))

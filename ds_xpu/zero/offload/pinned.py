@@ -59,16 +59,16 @@ def check_fits(engine: Any, route: Route) -> None:
     settings = settings_of(engine._config, ranks, route)
     if isinstance(engine.basic_optimizer, AdamW8bit):
         settings = replace(settings, moments=BYTES_OF_8_BIT_MOMENTS)
-    is_there = all(getattr(param, "ds_tensor", param).is_cpu for param in params)
+    held = (getattr(param, "ds_tensor", param) for param in params)
+    there = sum(each.nbytes for each in held if each.is_cpu)
     # With several cards visible, a driver may mirror their memory in the RAM.
     mirrored = (
         measured.load().get("mirrored", 0) * get_accelerator().total_memory() * (on_this_node > 1)
     )
 
     def needed(settings: Settings) -> float:
-        return (
-            State(model, settings).offloaded(with_weights=not is_there) + mirrored
-        ) * on_this_node
+        state = State(model, settings)
+        return (state.offloaded() - min(there, state.weights_on_host) + mirrored) * on_this_node
 
     asked, free = needed(settings), ram.available()
     # Also so that no rank allocates before every rank has looked.

@@ -9,6 +9,7 @@ import torch
 from deepspeed.utils import get_z3_leaf_modules
 from torch import Tensor
 
+from ds_xpu.zero.frozen import codes
 from ds_xpu.zero.gathering.block import into_buckets
 from ds_xpu.zero.gathering.by_block import ByBlock
 from ds_xpu.zero.reduction.sums import Sums
@@ -33,6 +34,9 @@ class Stage3Blocks(Stage3):
 
     def initialize_ds_offload(self, *args: Any, **kwargs: Any) -> Any:
         return ByBlock(self.wire, self.engine._config.zero_config, *args, **kwargs)
+
+    def quantize_nontrainable_params(self) -> None:
+        """`deepspeed.initialize` has done that."""
 
     # The backward pass.
 
@@ -169,7 +173,9 @@ def _in_rows(param: Any, ranks: int) -> Tensor:
 
 def _hooks(params: list[Any], note: Callable[[Any, Tensor], None]) -> Iterator[Any]:
     """On frozen parameters too, which the script may unfreeze."""
-    for param in filter(Tensor.is_floating_point, params):
+    for param in params:
+        if not param.is_floating_point() or codes.packed_of(param) is not None:
+            continue
         is_trained = param.requires_grad
         param.requires_grad = True
         yield param.register_hook(partial(note, param))

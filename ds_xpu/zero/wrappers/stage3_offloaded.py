@@ -8,6 +8,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from ds_xpu.zero import offloads_to
+from ds_xpu.zero.frozen import codes
 from ds_xpu.zero.offload.host_sums import HostSums
 from ds_xpu.zero.offload.pinned import PinnedMemory, check_fits, give_back_freed_memory
 from ds_xpu.zero.offload.streaming import Streaming
@@ -30,15 +31,25 @@ class Stage3Offloaded(Stage3Blocks):
 
     # What DeepSpeed's constructor would allocate on the device, or pin with torch's allocator.
 
+    def _partition_dtypes(self) -> list[torch.dtype]:
+        """DeepSpeed offloads one type only. Here each sub-group has a buffer of its own type."""
+        dtypes = super()._partition_dtypes()
+        return dtypes[:1] if self.offload_param else dtypes
+
     def _create_param_groups_fp16_flat_cpu_memory(self) -> None:
         for group in self.trainable_param_groups:
             size = sum(param.partition_numel() for param in group["params"])
-            room = self._pinned.empty(size, group["params"][0].dtype)
-            self.param_groups_fp16_flat_cpu_memory.append(room)
+            self.param_groups_fp16_flat_cpu_memory.append(torch.empty(size, device="meta"))
         trained = set(chain(*(group["params"] for group in self.trainable_param_groups)))
         for param in self.module.parameters():
-            if param not in trained and param.ds_tensor.is_cpu:
+            if param not in trained and param.ds_tensor.is_cpu and codes.packed_of(param) is None:
                 param.ds_tensor.data = self._pinned.copy_of(param.ds_tensor)
+
+    def _move_to_flat_buffer(self, params: list[Any], flat: Tensor, **options: Any) -> None:
+        if flat.is_meta:
+            flat = self._pinned.empty(len(flat), params[0].ds_tensor.dtype)
+            self.fp16_partitioned_groups_flat[-1] = flat
+        super()._move_to_flat_buffer(params, flat, **options)
 
     def _setup_for_real_optimizer(self, *args: Any, **kwargs: Any) -> None:
         give_back_freed_memory()

@@ -22,7 +22,6 @@ REASONS = {
     "zenflow": (2, OFFLOAD | {"zenflow": {}}),
     "reflow": (3, OFFLOAD | {"reflow": {}}),
     "zero_hpz_partition_size": (3, {"zero_hpz_partition_size": 2}),
-    "zero_quantized_nontrainable_weights": (3, {"zero_quantized_nontrainable_weights": True}),
     "use_all_reduce_for_fetch_params": (3, {"stage3_use_all_reduce_for_fetch_params": True}),
 }
 

@@ -1,0 +1,65 @@
+"""A frozen partition as one run of bytes: its codes, and then their scales.
+
+`ds_tensor` views the codes and its `ds_quant_scale` the scales, which is how DeepSpeed keeps int8.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_xpu.ops.quantizer import nf4
+from ds_xpu.ops.quantizer.dequantize import dequantize_into
+from ds_xpu.ops.quantizer.quantize import quantize
+from ds_xpu.zero.section import Format
+
+_INT8_GROUP, _LEAST_INT8_GROUP = 1024, 8
+_ALIGNMENT = 16
+BYTES_PER_WEIGHT = {"int8": 1 + 4 / _INT8_GROUP, "nf4": 0.5 + 2 / nf4.BLOCK_SIZE}
+
+
+def packed_of(param: Any) -> Tensor | None:
+    """The bytes, or None if the parameter is not encoded."""
+    return getattr(getattr(param, "ds_tensor", None), "ds_xpu_packed", None)
+
+
+def format_of(param: Any) -> Format:
+    return "nf4" if param.ds_tensor.dtype == torch.uint8 else "int8"
+
+
+def format_for(size: int, wanted: Format) -> Format | None:
+    """The nearest that a partition of this size can have."""
+    if wanted == "nf4" and size % nf4.BLOCK_SIZE == 0:
+        return "nf4"
+    return "int8" if size % _LEAST_INT8_GROUP == 0 else None
+
+
+def encode(values: Tensor, kind: Format) -> Tensor:
+    """From a partition on the card."""
+    if kind == "nf4":
+        parts = nf4.encode(values)
+    else:
+        parts = quantize(values, groups=len(values) // math.gcd(len(values), _INT8_GROUP))
+    flat = [part.view(-1).view(torch.uint8) for part in parts]
+    return torch.cat([*flat, flat[0].new_zeros(-sum(map(len, flat)) % _ALIGNMENT)])
+
+
+def split(packed: Tensor, size: int, kind: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The codes and the scales of `size` values."""
+    if kind == "nf4":
+        end = size // 2 + size // nf4.BLOCK_SIZE * dtype.itemsize
+        return packed[: size // 2], packed[size // 2 : end].view(dtype)
+    end = size + 4 * (size // math.gcd(size, _INT8_GROUP))
+    return packed[:size].view(torch.int8), packed[size:end].view(torch.float32).view(-1, 1)
+
+
+def decode_into(row: Tensor, packed: Tensor, kind: Format) -> Tensor:
+    decode = nf4.decode_into if kind == "nf4" else dequantize_into
+    return decode(row, *split(packed, len(row), kind, row.dtype))
+
+
+def rewrite(param: Any, values: Tensor) -> None:
+    """Encodes new values in place. They may lack the partition's padding."""
+    values = torch.nn.functional.pad(values, (0, param.partition_numel() - len(values)))
+    param.ds_tensor.ds_xpu_packed.copy_(encode(values, format_of(param)))
