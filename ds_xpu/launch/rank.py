@@ -36,12 +36,13 @@ def warn_once_per_job(topic: str, message: str) -> None:
     os.environ[mark] = "1"
 
 
-def tell(message: str, once: bool = False) -> None:
+def tell(message: str, once: bool = False, is_warning: bool = True) -> None:
     """What rank 0 says of a running job."""
     import torch
 
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
-        (notices.warn_once if once else notices.warn)(message)
+        warn = notices.warn_once if once else notices.warn
+        (warn if is_warning else notices.inform)(message)
 
 
 def warn_of_hazards() -> None:

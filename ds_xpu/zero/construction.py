@@ -129,7 +129,8 @@ def _decide(engine: Any, wrapper: Any) -> Route:
     else:
         job = f"{type(optimizer).__name__} at ZeRO-{engine.zero_optimization_stage():d}"
         rounding = ", and rounds the bf16 masters stochastically" * has_bf16_masters
-        tell(f"the fused optimizer step is in use, since it serves {job}{rounding}.")
+        news = f"the fused optimizer step is in use, since it serves {job}{rounding}."
+        tell(news, is_warning=False)
     why = wrapper in _VARIANTS and engine.seq_dp_world_size > 1 and route.why_stock_collectives
     if why and not stock_step_asked_for():
         tell(f"DeepSpeed's own collectives are in use, not ds_xpu's, since {why}.")

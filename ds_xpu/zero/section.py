@@ -17,7 +17,7 @@ class Section(BaseModel):
 
     # The model's matrices are frozen and encoded as `zero.Init` makes them.
     frozen_base: Annotated[Format | None, BeforeValidator(_as_typed)] = None
-    # Under `offload_param`, this much of each rank's codes stays on its card.
+    # Under `offload_param`, this much of each rank's frozen weights stays on its card.
     frozen_bytes_on_card: int = Field(0, ge=0)
     # Each MLP takes this many tokens at a time, and is recomputed in the backward pass.
     mlp_tile_tokens: int | None = Field(None, gt=0)

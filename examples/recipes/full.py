@@ -6,19 +6,29 @@ deepspeed --num_gpus=1 full.py --model MODEL --data FILE --output_dir tuned
 """
 
 import inspect
-import os
 from typing import Any
 
-import torch
-from deepspeed.accelerator import get_accelerator
-from job import options_parser, prepare
-from transformers import AutoConfig, AutoModelForCausalLM, Trainer
+import console
+from job import prepare
+from options import options_parser
+from planning import Recipe
+from transformers import AutoModelForCausalLM, Trainer
 from trl import SFTTrainer
 
-_SHARE_FOR_STATE = 0.65  # of a card; the passes and the driver need the rest
+
+class FullTrainer(SFTTrainer):
+    model: Any
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """DeepSpeed gives tied weights as two copies, and both would be saved."""
+        first_names: dict[Any, str] = {}
+        for name, weight in self.model.named_parameters(remove_duplicate=False):
+            if state_dict and name in state_dict:
+                state_dict[name] = state_dict[first_names.setdefault(weight, name)]
+        super()._save(output_dir, state_dict)
 
 
-class LigerTrainer(SFTTrainer):
+class LigerTrainer(FullTrainer):
     """SFTTrainer always computes a chunked loss of its own. This one takes the model's."""
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -26,32 +36,29 @@ class LigerTrainer(SFTTrainer):
         return Trainer.compute_loss(self, model, inputs, *args, **kwargs)
 
 
-def config_for(name: str) -> str:
-    """The offloading config, unless everything fits on the cards."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
-    ranks = int(os.environ.get("WORLD_SIZE", "1"))
-    # Whole weights on every card. Gradients and moments are shared out, and so are masters where
-    # they are not the weights themselves.
-    state = model.num_parameters() * (2 + (4 if ranks == 1 else 6) / ranks)
-    card = get_accelerator().total_memory(int(os.environ.get("LOCAL_RANK", "0")))
-    return "full.json" if state <= _SHARE_FOR_STATE * card else "full_offload.json"
-
-
 def main() -> SFTTrainer:
     parser = options_parser(__doc__)
     parser.add_argument("--use_liger_kernel", action="store_true", help="its loss and layers")
-    name = parser.parse_known_args()[0].model
-    job = prepare(parser, config_for(name), learning_rate=2e-5)
-    if not job.options.use_liger_kernel:
-        return job.run(AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16))
+    options = parser.parse_known_args()[0]
+    recipe = Recipe(
+        learning_rate=2e-5,
+        allows=lambda choice: choice.bf16_masters and choice.moments_8bit,
+        leanest_config="full_offload.json",
+        liger=options.use_liger_kernel,
+    )
+    job = prepare(parser, recipe)
+    if recipe.liger:
+        from liger_kernel.transformers import AutoLigerKernelForCausalLM
 
-    from liger_kernel.transformers import AutoLigerKernelForCausalLM
-
-    model = AutoLigerKernelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    if "skip_logits" not in inspect.signature(model.forward).parameters:
-        parser.error(f"Liger-Kernel has no loss for {name}: leave --use_liger_kernel out")
-    return job.run(model, LigerTrainer)
+        model = AutoLigerKernelForCausalLM.from_pretrained(options.model, **job.loading)
+        if "skip_logits" not in inspect.signature(model.forward).parameters:
+            parser.error(f"Liger-Kernel has no loss for {options.model}: leave its option out")
+    else:
+        model = AutoModelForCausalLM.from_pretrained(options.model, **job.loading)
+    trainer = job.run(model, LigerTrainer if recipe.liger else FullTrainer)
+    trial = console.command("generate.py", options.output_dir, job.question)
+    console.say(f"The tuned model is in {options.output_dir}. Try it:\n  {trial}")
+    return trainer
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, logging
+from vocabulary import fit_model
 
 
 def main() -> None:
@@ -24,16 +25,22 @@ def main() -> None:
     if options.merged.exists():
         parser.error(f"{options.merged} exists already")
 
+    logging.disable_progress_bar()
     name: Any = options.model or PeftConfig.from_pretrained(options.adapter).base_model_name_or_path
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    tokenizer = AutoTokenizer.from_pretrained(options.adapter)
+    fit_model(base, tokenizer)
+    if (options.adapter / "generation_config.json").exists():
+        base.generation_config = GenerationConfig.from_pretrained(options.adapter)
     model = PeftModel.from_pretrained(base, options.adapter, torch_device="cpu").merge_and_unload()
     options.merged.parent.mkdir(parents=True, exist_ok=True)
     # A full disk must not leave half a model under the final name.
     with TemporaryDirectory(dir=options.merged.parent) as scratch:
         unfinished = Path(scratch, "model")
         model.save_pretrained(unfinished)
-        AutoTokenizer.from_pretrained(options.adapter).save_pretrained(unfinished)
+        tokenizer.save_pretrained(unfinished)
         unfinished.rename(options.merged)
+    print(f"The merged model is in {options.merged}.")
 
 
 if __name__ == "__main__":

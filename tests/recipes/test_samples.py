@@ -111,7 +111,7 @@ def test_a_folder_gives_its_training_split(samples, tmp_path):
 def test_a_name_goes_to_the_hub(samples, monkeypatch):
     import datasets
 
-    with pytest.raises(samples.BadData, match="someone/chats is no file or folder, and the Hub"):
+    with pytest.raises(samples.BadInput, match="someone/chats is no file or folder, and the Hub"):
         samples.read_samples("someone/chats")
     hub = {"someone/chats": datasets.Dataset.from_list([{"conversations": SHAREGPT}])}
     monkeypatch.setattr(datasets, "load_dataset", lambda name, split: hub[name])
@@ -149,12 +149,12 @@ def test_names_and_roles_may_have_any_case(read):
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(samples, read, content, message):
-    with pytest.raises(samples.BadData, match=message):
+    with pytest.raises(samples.BadInput, match=message):
         read(content, "data.jsonl")
 
 
 def test_a_row_with_an_unquoted_comma_is_refused(samples, read):
-    with pytest.raises(samples.BadData, match="record 1: it has more cells"):
+    with pytest.raises(samples.BadInput, match="record 1: it has more cells"):
         read("text\nWell, no", "data.csv")
 
 

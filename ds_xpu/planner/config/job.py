@@ -32,6 +32,13 @@ class Device(NamedTuple):
         return cls(name, memory or model.memory or 0, cap, has_flash, rates)
 
     @classmethod
+    def here(cls, name: str, id: int, memory: int) -> "Device":
+        """A card of this machine, with the rates that the self-test measured."""
+        model = cards.by_id(id)
+        card = cls.of(model, memory) if model else cls.unknown(name, memory)
+        return card._replace(rates=card.rates._replace(**measured.load()))
+
+    @classmethod
     def unknown(cls, name: str, memory: int) -> "Device":
         """A card that is not listed gets the tightest limits, which are Arc A-series'."""
         return cls(name, memory, cards.ALCHEMIST.allocation_cap, has_flash=False)
@@ -109,10 +116,7 @@ def on_this_machine(job: Job, timeout: float) -> tuple[Job, int]:
     if not found:
         return job, 0
     smallest = min(found, key=lambda each: each["memory"])
-    model, memory = cards.by_id(smallest["id"]), smallest["memory"]
-    card = Device.of(model, memory) if model else Device.unknown(smallest["name"], memory)
-    card = card._replace(rates=card.rates._replace(**measured.load()))
-    return replace(job, device=card), len(found)
+    return replace(job, device=Device.here(**smallest)), len(found)
 
 
 def device(text: str) -> Device:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 from ds_xpu.commands.findings import GIB, Check, Status, count, gib
 from ds_xpu.planner.config.job import Device, Job
 from ds_xpu.planner.config.parser import Parsed
-from ds_xpu.planner.memory.estimate import USABLE_SHARE, Estimate, estimate
+from ds_xpu.planner.memory.estimate import USABLE_HOST_SHARE, USABLE_SHARE, Estimate, estimate
 from ds_xpu.zero.footprint.settings import Settings, settings_of
 from ds_xpu.zero.footprint.timeline import Timeline, Workload, without_a_model
+from ds_xpu.zero.section import section_of
 
 if TYPE_CHECKING:
     from ds_xpu.planner.memory.trace import Model
@@ -73,11 +74,12 @@ def _workload(parsed: Parsed, job: Job, model: "Model", settings: Settings) -> W
         lora_rank=job.lora_rank,
         dtype=settings.passes.dtype,
         has_flash=job.device.has_flash if job.device else True,
+        mlp_tile_tokens=section_of(parsed).mlp_tile_tokens,
     )
 
 
-def _status(needed: float, available: int) -> Status:
-    return "fail" if needed > available else "warn" if needed > USABLE_SHARE * available else "ok"
+def _status(needed: float, available: int, share: float = USABLE_SHARE) -> Status:
+    return "fail" if needed > available else "warn" if needed > share * available else "ok"
 
 
 def _check_device(summary: str, result: Estimate, device: Device, advice: str) -> Check:
@@ -88,7 +90,7 @@ def _check_device(summary: str, result: Estimate, device: Device, advice: str) -
 
 
 def _check_host(needed: int, available: int, job: Job) -> Check:
-    status = _status(needed, available)
+    status = _status(needed, available, USABLE_HOST_SHARE)
     summary = (
         f"A node with {count(job.gpus_on_a_node, 'device')} needs {gib(needed)} of host memory "
         f"to load, offload and save the model, and has {gib(available)}."

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from ds_xpu.zero.footprint.blocks import BlockGathering, BlockGradients
@@ -17,6 +17,8 @@ from ds_xpu.zero.wire.buckets import bucket_size
 
 # The rest is for the driver, oneCCL and the gaps in torch's allocator, which are not estimated.
 USABLE_SHARE = 0.85
+USABLE_HOST_SHARE = 0.92  # the rest is for the system
+_PROCESS_BYTES = 3 << 30  # of each rank's Python, libraries and data
 
 
 class Peak(NamedTuple):
@@ -60,11 +62,13 @@ def estimate(timeline: Timeline, settings: Settings, device_memory: int | None =
     parts = state.parts()
     flat = [part.largest_tensor for part in parts if not part.offloaded_to]
     largest = max(timeline.largest_allocation, *flat, 0)
-
-    def host(ranks: int) -> int:
-        return state.host(ranks) + ranks * timeline.offloaded_checkpoints
-
+    host = partial(on_the_host, timeline, state)
     return Estimate(phases[phase], phase, host, parts, largest)
+
+
+def on_the_host(timeline: Timeline, state: State, ranks: int) -> int:
+    """Bytes on a node of so many ranks."""
+    return state.host(ranks) + ranks * (timeline.offloaded_checkpoints + _PROCESS_BYTES)
 
 
 @lru_cache(maxsize=256)

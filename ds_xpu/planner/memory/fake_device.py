@@ -51,7 +51,7 @@ class FakeDevice(TorchDispatchMode):
         super().__init__()
         self._part_of, self._on_change = part_of, on_change
         self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self.largest = self.flops = 0
+        self.largest = self.flops = self.launches = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -74,6 +74,7 @@ class FakeDevice(TorchDispatchMode):
                 return op(args[0].known, *args[1:], **kwargs)
 
         result, new = _run(op, args, kwargs)
+        self.launches += 1
         if count_flops := _FLOPS.get(op.overloadpacket):
             self.flops += count_flops(*args, **kwargs, out_val=result)
         for tensor in new:

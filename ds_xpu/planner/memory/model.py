@@ -1,8 +1,10 @@
 """A Hugging Face model without its weights, from its config.json alone."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import huggingface_hub
 import torch
@@ -12,17 +14,14 @@ from ds_xpu.commands.findings import UsageError
 
 _LARGEST_CONFIG = 16 << 20
 _MOST_LAYERS = 512
-NF4_BITS = 4.13  # with scales that are quantized too
+_SMALL_HEADS = 0.01  # of a model, such as a classifier that the traced one lacks
+_NF4_BITS = 4.13  # with scales that are quantized too
 _BITS_OF_SCALES = 0.25
 
 
 def load_config(source: str) -> tuple[Any, float | None]:
-    """From a file, a folder or a name on the Hub, with the bits of its weights if it is quantized.
-
-    Nothing more is fetched after it.
-    """
+    """From a file, a folder or a name on the Hub, with its weights' bits if it is quantized."""
     path = _find(source)
-    huggingface_hub.constants.HF_HUB_OFFLINE = True
     try:
         with open(path, "rb") as stream:
             content = stream.read(_LARGEST_CONFIG + 1)
@@ -42,7 +41,8 @@ def load_config(source: str) -> tuple[Any, float | None]:
         )
     bits = _stored_bits(settings.pop("quantization_config", None), path)
     try:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        with _offline():
+            config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
     except Exception as error:  # each family checks its values in its own way
         raise UsageError(f"Transformers refuses {path}: {' '.join(str(error).split())}") from None
     if getattr(config.get_text_config(), "num_hidden_layers", 0) > _MOST_LAYERS:
@@ -55,7 +55,7 @@ def _stored_bits(quantization: Any, path: Path) -> float | None:
         return None
     facts = quantization if isinstance(quantization, dict) else {}
     if facts.get("load_in_4bit"):
-        return NF4_BITS if facts.get("bnb_4bit_use_double_quant") else 4.5
+        return _NF4_BITS if facts.get("bnb_4bit_use_double_quant") else 4.5
     method = facts.get("quant_method")
     bits = (
         8
@@ -70,8 +70,33 @@ def _stored_bits(quantization: Any, path: Path) -> float | None:
 
 
 def build(config: Any, dtype: torch.dtype) -> Any:
-    with torch.device("meta"):
-        return _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False).train()
+    with torch.device("meta"), _offline():
+        model = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+        _check_whole(model, copy.deepcopy(config))
+    return model.train()
+
+
+def _offline() -> Any:
+    """Some families would fetch more than the config."""
+    return patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+def _check_whole(model: Any, config: Any) -> None:
+    """A family's language model may be only a part of it, such as Whisper's decoder."""
+    named = [getattr(transformers, name, None) for name in config.architectures or ()]
+    bases = transformers.MODEL_MAPPING.get(type(config), ())
+    for other in [*named, *(bases if isinstance(bases, tuple | list) else [bases])]:
+        is_a_model = isinstance(other, type) and issubclass(other, transformers.PreTrainedModel)
+        if not is_a_model or any(type(each) is other for each in model.modules()):
+            continue
+        theirs = other(config).named_parameters()
+        whole = sum(each.numel() for name, each in theirs if "pooler" not in name)
+        if whole > (1 + _SMALL_HEADS) * model.num_parameters():
+            raise UsageError(
+                f"only {model.num_parameters():,} of this {config.model_type} model's {whole:,} "
+                "parameters are in a language model, and only those are traced. "
+                "Use `config --params`"
+            )
 
 
 def _find(source: str) -> Path:
@@ -103,10 +128,10 @@ def _auto_class(config: Any) -> Any:
     is_decoder = getattr(config, "is_decoder", False)
     if not is_decoder and kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         return transformers.AutoModelForMaskedLM
-    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
     if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
+    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
     raise UsageError(
         f"{config.model_type} is not a language model, and only those are traced. "
         "Use `config --params`"

@@ -1,6 +1,7 @@
 """Code that allocates as a job's libraries do on an XPU, and runs on fake tensors."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,8 +15,10 @@ from torch.nn import functional
 from ds_xpu import settings
 from ds_xpu.attention import routing, tiles
 from ds_xpu.commands.findings import UsageError
+from ds_xpu.zero.offload import activations
 
 _LARGEST_FLASH_HEAD = 192
+_TRL_TILE = 4096, 32768  # tokens and words
 # The text models for which Liger-Kernel 0.8 has its loss, and turns it on.
 LIGER_FAMILIES = (
     *("deepseek_v2", "deepseek_v3", "exaone4", "falcon_h1", "glm4", "gpt_oss", "llama"),
@@ -105,13 +108,67 @@ class LigerLoss(torch.autograd.Function):
         return ctx.saved_tensors
 
 
-def add_lora(model: Any, rank: int) -> None:
+class TrlLoss(torch.autograd.Function):
+    """SFTTrainer's head and loss: logits in tiles, made again in backward, and sums in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(hidden.clone(), weight)  # it picks the tokens that have labels
+        _tile = _logits_tile(hidden, weight)
+        return hidden.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> Any:
+        pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=True)
+        sums = [torch.zeros_like(each, dtype=torch.float32) if on else None for each, on in pairs]
+        tile = _logits_tile(*ctx.saved_tensors)
+        return tuple(None if each is None else each.to(tile.dtype) for each in sums)
+
+
+def _logits_tile(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return hidden.new_empty(min(hidden.shape[:-1].numel(), _TRL_TILE[0]), _TRL_TILE[1])
+
+
+class OffloadedCheckpoints:
+    """Stands for `zero/offload/activations.py`, which keeps one copy on its way in each pass."""
+
+    def __init__(self) -> None:
+        self.bytes_on_host = 0
+        self._on_its_way: torch.Tensor | None = None
+
+    def hooks(self, **_options: Any) -> torch.autograd.graph.saved_tensors_hooks:
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+
+    def _pack(self, tensor: torch.Tensor) -> Any:
+        if tensor.nbytes < activations.LEAST_BYTES:
+            return tensor
+        self._on_its_way = tensor.detach().clone()
+        self.bytes_on_host += activations.room_for(tensor.nbytes)
+        return tensor.shape, tensor.dtype
+
+    def _unpack(self, saved: Any) -> torch.Tensor:
+        if isinstance(saved, torch.Tensor):
+            return saved
+        self._on_its_way = torch.empty(saved[0], dtype=saved[1], device="meta")
+        return torch.empty_like(self._on_its_way)
+
+
+def add_lora(model: Any, rank: int, trains_embeddings: bool) -> None:
     """PEFT decides what "all-linear" covers, which in a mixture includes every expert."""
     if not find_spec("peft"):
         raise UsageError("--lora-rank needs PEFT: pip install peft")
     import peft
 
     adapters = peft.LoraConfig(r=rank, target_modules="all-linear")
-    with torch.device("meta"):
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the job itself will give them
         peft.inject_adapter_in_model(adapters, model, low_cpu_mem_usage=True)
     model.to(next(model.parameters()).dtype)
+    for each in ends_of(model):
+        each.requires_grad_(trains_embeddings)
+
+
+def ends_of(model: Any) -> set[torch.Tensor]:
+    """The weights of the embedding and of the head."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return {each.weight for each in ends if hasattr(each, "weight")}

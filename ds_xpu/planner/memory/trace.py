@@ -1,9 +1,6 @@
-"""Run a model's forward and backward pass on fake tensors, and note what is in memory when."""
+"""A model to plan for: its facts, and its timeline under each workload."""
 
-import math
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,12 +8,11 @@ import torch
 from ds_xpu.commands.child import describe
 from ds_xpu.commands.findings import UsageError
 from ds_xpu.planner.memory import stand_ins
-from ds_xpu.planner.memory.fake_device import FakeDevice, fake
 from ds_xpu.planner.memory.model import build, load_config
-from ds_xpu.zero.footprint.timeline import Event, Live, Timeline, TimelineEvent, Workload
-from ds_xpu.zero.gathering.finding import find_blocks
+from ds_xpu.planner.memory.tracer import Tracer
+from ds_xpu.zero import tiled_mlp
+from ds_xpu.zero.footprint.timeline import Timeline, Workload
 
-_ACTIVATIONS, _LOGITS, _GRADIENTS = range(3)
 _USUAL_LENGTH = 2048
 _MOST_TOKENS = 1 << 22
 # For each weight, where bitsandbytes cannot load its own kernels and works with torch's ops.
@@ -24,13 +20,16 @@ _BYTES_TO_UNPACK = 16
 
 
 class Model:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, trains_embeddings: bool = False) -> None:
+        """`trains_embeddings` is for LoRA, which otherwise leaves them and the head frozen."""
         self._config, self.stored_bits = load_config(source)
+        self._trains_embeddings = trains_embeddings
         self._built: dict[tuple[torch.dtype, int | None], Any] = {}
         self._timelines: dict[Workload, Timeline] = {}
         text = self._config.get_text_config()
         self.family: str = self._config.model_type
         self.hidden_size: int | None = getattr(text, "hidden_size", None)
+        self.layers: int = getattr(text, "num_hidden_layers", None) or 0
         positions = getattr(text, "max_position_embeddings", None) or 0
         self.longest: int | None = positions if positions > 0 else None
         self.usual_length = min(self.longest or _USUAL_LENGTH, _USUAL_LENGTH)
@@ -39,7 +38,11 @@ class Model:
 
     @property
     def can_checkpoint(self) -> bool:
-        return bool(self._module(torch.bfloat16, None).supports_gradient_checkpointing)
+        return bool(self._any_module().supports_gradient_checkpointing)
+
+    @property
+    def can_tile(self) -> bool:
+        return bool(tiled_mlp.mlps_of(self._any_module()))
 
     def trace(self, work: Workload) -> Timeline:
         if work.seq_len * work.micro_batch > _MOST_TOKENS:
@@ -48,15 +51,20 @@ class Model:
             raise UsageError(f"Liger-Kernel has no loss for models of type {self.family}")
         if self.stored_bits and not work.lora_rank:
             raise UsageError("this model is quantized, so only adapters can train: add --lora-rank")
-        if work not in self._timelines and (bits := self.stored_bits or work.base_bits):
-            self._timelines[work] = self._quantized(replace(work, base_bits=None), bits)
-        return self._timelines.get(work) or self._traced(work)
+        if work not in self._timelines:
+            module = self._module(work.dtype, work.lora_rank)
+            try:
+                timeline = Tracer(module).run(work)
+            except Exception as error:  # whatever the model's own code raises
+                raise self._untraceable(error) from error
+            if self.stored_bits:
+                timeline = self._quantized(timeline, module, self.stored_bits)
+            self._timelines[work] = timeline
+        return self._timelines[work]
 
-    def _quantized(self, work: Workload, bits: float) -> Timeline:
+    def _quantized(self, plain: Timeline, module: Any, bits: float) -> Timeline:
         """Quantizers leave the embeddings and the head alone, and unpack one matrix at a time."""
-        plain, module = self._traced(work), self._module(work.dtype, work.lora_rank)
-        ends = (module.get_input_embeddings(), module.get_output_embeddings())
-        whole = {each.weight for each in ends if each is not None}
+        whole = stand_ins.ends_of(module)
         sizes = {
             place: each.numel()
             for place, each in enumerate(module.parameters())
@@ -71,16 +79,8 @@ class Model:
         packed = sum(sizes.values())
         return replace(plain, events=events, packed=packed, packed_bytes=packed * bits / 8)
 
-    def _traced(self, work: Workload) -> Timeline:
-        if self.stored_bits:  # so that `trace` does not take it for the quantized one
-            work = replace(work, base_bits=0)
-        if work not in self._timelines:
-            module = self._module(work.dtype, work.lora_rank)
-            try:
-                self._timelines[work] = _Tracer(module).run(work)
-            except Exception as error:  # whatever the model's own code raises
-                raise self._untraceable(error) from error
-        return self._timelines[work]
+    def _any_module(self) -> Any:
+        return next(iter(self._built.values()), None) or self._module(torch.bfloat16, None)
 
     def _module(self, dtype: torch.dtype, lora_rank: int | None) -> Any:
         if (dtype, lora_rank) not in self._built:
@@ -91,7 +91,7 @@ class Model:
             except Exception as error:
                 raise self._untraceable(error) from error
             if lora_rank:
-                stand_ins.add_lora(module, lora_rank)
+                stand_ins.add_lora(module, lora_rank, self._trains_embeddings)
         return self._built[dtype, lora_rank]
 
     def _untraceable(self, error: Exception) -> UsageError:
@@ -99,103 +99,3 @@ class Model:
             f"this {self.family} model does not run on fake tensors ({describe(error)}). "
             "`config --params` estimates all but its activations"
         )
-
-
-class _Tracer:
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._parameters = list(model.parameters())
-        self._places = {parameter: place for place, parameter in enumerate(self._parameters)}
-        self._head = model.get_output_embeddings()
-        self._head_shape = tuple(self._head.weight.shape) if self._head else (-1, -1)
-        self._live, self._peak = [0, 0, 0], Live()
-        self._moments: list[TimelineEvent] = []
-        self._in_backward = False
-        self._fetched_for_backward: tuple[int, ...] = ()
-
-    def run(self, work: Workload) -> Timeline:
-        if work.checkpointing:
-            self._model.gradient_checkpointing_enable({"use_reentrant": False})
-        elif self._model.is_gradient_checkpointing:
-            self._model.gradient_checkpointing_disable()
-            self._model.disable_input_require_grads()
-        tokens = torch.full((work.micro_batch, work.seq_len), 3)
-        mask = torch.ones_like(tokens)
-        inputs = {"input_ids": fake(tokens), "attention_mask": fake(mask)}
-        self._shapes = {
-            each.shape for each in self._parameters if tokens.numel() not in each.shape[:1]
-        }
-        with ExitStack() as undo:
-            self._add_hooks(undo)
-            undo.enter_context(stand_ins.xpu_kernels(work.has_flash))
-            device = undo.enter_context(FakeDevice(self._part_of, self._change))
-            loss = self._loss(inputs, work.liger)
-            self._in_backward = True
-            self._fetch_for_backward(())  # as the whole model's hook does, which prefetches
-            loss.backward()
-            self._fetch_for_backward(())
-            self._note("end", ())
-        trainable = [place for place, each in enumerate(self._parameters) if each.requires_grad]
-        sizes = [parameter.numel() for parameter in self._parameters]
-        flops = device.flops + work.liger * 6 * tokens.numel() * math.prod(self._head_shape)
-        return Timeline(sizes, trainable, self._moments, device.largest, flops, cache(self._blocks))
-
-    def _blocks(self, most_live: int) -> list[list[int]]:
-        found = find_blocks(self._model, most_live, torch.Tensor.numel)
-        return [[self._places[param] for param in each.params] for each in found]
-
-    def _loss(self, inputs: dict[str, torch.Tensor], liger: bool) -> torch.Tensor:
-        # Trainer keeps no cache either, and drops the logits before the backward pass.
-        self._model.config.get_text_config().use_cache = self._model.config.use_cache = False
-        if not liger:
-            return self._model(**inputs, labels=inputs["input_ids"]).loss
-        hidden = self._model.get_decoder()(**inputs).last_hidden_state
-        head = (self._places[self._head.weight],)
-        self._note("fetch", head)
-        loss = stand_ins.LigerLoss.apply(hidden, self._head.weight)
-        self._after_forward(head, self._head, (), loss)
-        return loss
-
-    def _add_hooks(self, undo: ExitStack) -> None:
-        for module in self._model.modules():
-            if own := tuple(self._places[each] for each in module.parameters(recurse=False)):
-                undo.enter_context(module.register_forward_pre_hook(partial(self._fetch, own)))
-                undo.enter_context(module.register_forward_hook(partial(self._after_forward, own)))
-        for parameter in self._parameters:
-            if parameter.requires_grad:
-                undo.enter_context(parameter.register_post_accumulate_grad_hook(self._hand_over))
-
-    def _fetch(self, places: tuple[int, ...], *_: object) -> None:
-        self._note("fetch", places)
-
-    def _after_forward(self, places: tuple[int, ...], _: Any, __: Any, output: Any) -> None:
-        if not self._in_backward:  # what a checkpoint recomputes with stays for its backward pass
-            self._note("release", places)
-        output = output[0] if isinstance(output, tuple) else output
-        if not self._in_backward and getattr(output, "requires_grad", False):
-            output.register_hook(lambda _: self._fetch_for_backward(places))
-
-    def _fetch_for_backward(self, places: tuple[int, ...]) -> None:
-        self._note("release", self._fetched_for_backward)
-        self._fetched_for_backward = places
-        self._note("fetch", places)
-
-    def _hand_over(self, parameter: torch.Tensor) -> None:
-        parameter.grad = None
-        self._note("gradient", (self._places[parameter],))
-
-    def _note(self, event: Event, places: tuple[int, ...]) -> None:
-        now = Live(*self._live)
-        self._moments.append(TimelineEvent(event, places, self._peak, now))
-        self._peak = now
-
-    def _part_of(self, tensor: torch.Tensor) -> int:
-        """A guess from the shape. It decides only the label."""
-        if tensor.shape == self._head_shape or (self._in_backward and tensor.shape in self._shapes):
-            return _GRADIENTS
-        return _LOGITS if tensor.shape[-1:] == self._head_shape[:1] else _ACTIVATIONS
-
-    def _change(self, part: int, size: int) -> None:
-        self._live[part] += size
-        if sum(self._live) > sum(self._peak):
-            self._peak = Live(*self._live)

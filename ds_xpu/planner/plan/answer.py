@@ -4,10 +4,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ds_xpu.commands.findings import Check, count, gib
-from ds_xpu.planner.memory.estimate import USABLE_SHARE
+from ds_xpu.planner.memory.estimate import USABLE_HOST_SHARE, USABLE_SHARE
 from ds_xpu.planner.memory.trace import Model
+from ds_xpu.planner.memory.tracer import CHECKPOINTING
 from ds_xpu.planner.plan.choices import Request
-from ds_xpu.planner.plan.search import USUAL_LORA_RANK, Option, options, remedies
+from ds_xpu.planner.plan.option import Option
+from ds_xpu.planner.plan.search import USUAL_LORA_RANK, leanest, ranked, remedies
 
 _SWITCHES = (
     "stage",
@@ -18,15 +20,17 @@ _SWITCHES = (
     "int8_base",
     "nf4_base",
     "offload",
+    "offloaded_checkpoints",
+    "tiled_mlp",
 )
 _WIRE_DOMINATES = 0.3  # of a step
 _SEVERAL_CHANGES = "No one change is enough. Try more cards and shorter sequences together."
 
 
 def answer(request: Request, model: Model) -> dict[str, Any]:
-    found = sorted(options(request, model), key=lambda each: each.cost)
+    found = ranked(request, model)
     best = next((each for each in found if each.fits), None)
-    centre = best or min(found, key=lambda each: (each.estimate.peak, each.host))
+    centre = best or leanest(found)
     shown = _beside(centre, found)
     if not request.job.lora_rank:  # for comparison: it is never chosen unasked
         plain = replace(centre.choice, bf16_masters=False, moments_8bit=False)
@@ -46,6 +50,8 @@ def answer(request: Request, model: Model) -> dict[str, Any]:
         "checks": [asdict(check) for check in checks],
         "parameters": parameters,
         "seq_len": request.seq_len,
+        "checkpoint_bytes": round(best.state.saved()) if best else None,
+        "checkpointing_option": CHECKPOINTING,
         "config": best.config if best else None,
         "choices": [_row(each, each is best, each in shown) for each in found],
     }
@@ -97,7 +103,9 @@ def _check_model(request: Request, model: Model, parameters: int) -> Check:
 def _check_plan(best: Option, request: Request, model: Model) -> list[Check]:
     summary = (
         f"It peaks at {gib(best.estimate.peak)} of {gib(request.device.memory)}, "
-        f"in {best.estimate.phase}, and needs {gib(best.host)} of host memory."
+        f"in {best.estimate.phase}, and needs {gib(best.host)} of host memory. "
+        f"A checkpoint takes {gib(best.state.saved())} of disk, and a new one is written before "
+        "an old one goes."
     )
     checks = [Check("plan.fit", "ok", summary)]
     if changes := best.choice.numerics:
@@ -133,7 +141,8 @@ def _check_speed(best: Option, request: Request, model: Model) -> Check:
 def _nothing_fits(smallest: Option, request: Request, model: Model) -> Check:
     summary = (
         f"Nothing fits in {USABLE_SHARE:.0%} of {count(request.gpus, 'card')} of "
-        f"{gib(request.device.memory)} and of a host's {gib(request.job.host_ram or 0)}. "
+        f"{gib(request.device.memory)}, and {USABLE_HOST_SHARE:.0%} of a host's "
+        f"{gib(request.job.host_ram or 0)}. "
         f"The leanest choice needs {gib(smallest.estimate.peak)} and {gib(smallest.host)}."
     )
     ways = list(remedies(request, model))

@@ -1,16 +1,19 @@
 """The ways to train a model, from the plainest on, and the config of each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 from ds_xpu.planner.config.job import Device, Job
+from ds_xpu.zero import section
 
 OFFLOADS = (None, "optimizer", "optimizer and weights")
 _CARD_BYTES_FOR_EACH_BUCKET_ELEMENT = 256  # so a bucket takes under 1% of the card
 _LARGEST_BUCKET = 500_000_000
 _BUCKETS_OF_WHOLE_WEIGHTS = 4
+_CARD_BYTES_FOR_EACH_STREAMED_ELEMENT = 12
+MLP_TILE_TOKENS = 4096
 _PERSISTENT_ROWS = 10  # as Trainer has it
 
 
@@ -21,6 +24,8 @@ class Request:
     seq_len: int
     micro_batch: int
     accumulation: int
+    may_merge: bool = False  # micro batches, into fewer and larger ones
+    allows: Callable[["Choice"], bool] = lambda _choice: True
 
     @property
     def gpus(self) -> int:
@@ -39,6 +44,9 @@ class Choice:
     nf4_base: bool = False
     offload: str | None = None
     compressed: bool = False
+    offloaded_checkpoints: bool = False
+    tiled_mlp: bool = False
+    merged: int = 1  # how many of the request's micro batches run as one
 
     @property
     def numerics(self) -> list[str]:
@@ -59,7 +67,7 @@ class Choice:
         return (
             OFFLOADS.index(self.offload),
             self.stage == 3,
-            self.checkpointing,
+            self.checkpointing + self.offloaded_checkpoints + self.tiled_mlp,
             len(self.numerics),
             self.liger,
             self.stage,
@@ -73,16 +81,18 @@ class Choice:
             "4-bit base": self.nf4_base,
             "bf16 masters": self.bf16_masters,
             "8-bit moments": self.moments_8bit,
-            "checkpoints": self.checkpointing,
+            f"{'offloaded ' * self.offloaded_checkpoints}checkpoints": self.checkpointing,
+            "tiled MLPs": self.tiled_mlp,
             "Liger's loss": self.liger,
             f"{self.offload} offloaded": self.offload,
             "compressed": self.compressed,
+            f"{self.merged} micro batches as one": self.merged > 1,
         }
         return ", ".join(word for word, applies in words.items() if applies)
 
     def config(self, request: Request, trainable: int, hidden_size: int) -> dict[str, Any]:
         elements = request.device.memory // _CARD_BYTES_FOR_EACH_BUCKET_ELEMENT
-        bucket = max(int(float(f"{min(elements, _LARGEST_BUCKET):.2g}")), 1)
+        bucket = max(rounded(min(elements, _LARGEST_BUCKET)), 1)
         bf16 = {"enabled": True}
         if self.bf16_masters:
             bf16 |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
@@ -100,15 +110,21 @@ class Choice:
                 "stage3_param_persistence_threshold": _PERSISTENT_ROWS * hidden_size,
                 "stage3_gather_16bit_weights_on_model_save": True,
             }
-        if self.int8_base:
-            zero["zero_quantized_nontrainable_weights"] = zero["stage3_allgather_sequential"] = True
-        for section in ("offload_optimizer", "offload_param")[: OFFLOADS.index(self.offload)]:
-            zero[section] = {"device": "cpu", "pin_memory": True}
+        base = "int8" if self.int8_base else "nf4" if self.nf4_base else None
+        if base or self.offload == OFFLOADS[2]:  # one block must come while another is in use
+            most_live = request.device.memory // _CARD_BYTES_FOR_EACH_STREAMED_ELEMENT
+            zero["stage3_max_live_parameters"] = rounded(min(most_live, 2 * _LARGEST_BUCKET))
+            zero["stage3_max_reuse_distance"] = 0
+        ours: dict[str, Any] = {"mlp_tile_tokens": MLP_TILE_TOKENS} if self.tiled_mlp else {}
+        if base:
+            zero["zero_quantized_nontrainable_weights"], ours["frozen_base"] = True, base
+        for place in ("offload_optimizer", "offload_param")[: OFFLOADS.index(self.offload)]:
+            zero[place] = {"device": "cpu", "pin_memory": True}
         if self.compressed:
             zero["zero_quantized_gradients"] = zero["zero_quantized_weights"] = True
         return {
-            "train_micro_batch_size_per_gpu": request.micro_batch,
-            "gradient_accumulation_steps": request.accumulation,
+            "train_micro_batch_size_per_gpu": request.micro_batch * self.merged,
+            "gradient_accumulation_steps": request.accumulation // self.merged,
             "gradient_clipping": "auto",
             "bf16": bf16,
             "optimizer": {
@@ -116,18 +132,21 @@ class Choice:
                 "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto"),
             },
             "zero_optimization": zero,
+            **({section.NAME: ours} if ours else {}),
         }
 
 
-def all_choices(
-    gpus: int, lora_rank: int | None, checkpointing: list[bool], liger: list[bool]
-) -> list[Choice]:
-    choices = [
-        Choice(**layout, checkpointing=checkpoints, liger=fused_loss, lora_rank=lora_rank)
-        for layout in _layouts(gpus, bool(lora_rank))
-        for checkpoints, fused_loss in product(checkpointing, liger)
-    ]
-    return sorted(choices, key=lambda choice: choice.intricacy)
+def rounded(size: float) -> int:
+    """Down to two digits, which are easier to read in a config."""
+    return int(size) - int(size) % 10 ** max(len(str(int(size))) - 2, 0)
+
+
+def all_choices(request: Request, passes: list[dict[str, bool]]) -> list[Choice]:
+    """Each layout, with each way to run the passes."""
+    rank = request.job.lora_rank
+    layouts = _layouts(request.gpus, bool(rank))
+    choices = (Choice(**layout | way, lora_rank=rank) for layout, way in product(layouts, passes))
+    return sorted(filter(request.allows, choices), key=lambda choice: choice.intricacy)
 
 
 def _layouts(gpus: int, is_lora: bool) -> Iterator[dict[str, Any]]:
@@ -139,5 +158,5 @@ def _layouts(gpus: int, is_lora: bool) -> Iterator[dict[str, Any]]:
     for (stage, offload), masters, moments in product(places, narrowing, narrowing):
         yield {"stage": stage, "bf16_masters": masters, "moments_8bit": moments, "offload": offload}
     if is_lora:
-        yield {"stage": 3, "int8_base": True}
-        yield {"stage": 2, "nf4_base": True}
+        for base, offload in product(("int8_base", "nf4_base"), (None, OFFLOADS[2])):
+            yield {"stage": 3, base: True, "offload": offload}

@@ -27,7 +27,7 @@ def _add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, folder or config.json")
     add_job_arguments(parser)
-    add("--micro-batch", type=whole_number, default=1, help="sequences on each device (default 1)")
+    add("--micro-batch", type=whole_number, help="sequences on each device (default 1, or merged)")
     add("--accumulation", type=whole_number, default=1, help="micro batches in a step (default 1)")
     add("--link", type=_rate, metavar="GB/S", help="the rate of collectives between the cards")
     add("--data", help="a file, a folder or a Hub name: print a `trl sft` command for it")
@@ -70,12 +70,13 @@ def _report(facts: dict[str, Any], job: Job, path: str | None) -> Report:
     shown = [choice for choice in facts["choices"] if choice.pop("shown")]
     drawings = chart.draw(shown, job.device.memory)
     fields = facts | {"device_bytes": job.device.memory, "gpus": job.gpus}
+    del fields["checkpointing_option"]
     fields |= dict.fromkeys(["peak_bytes", "host_bytes", "command", "trainer_arguments"])
     best = next((choice for choice in shown if choice["chosen"]), None)
     if best is None:
         return Report(checks, "", [], fields, drawings)
 
-    trainer = launch.trainer_arguments(best, facts["config"], path or _USUAL_NAME)
+    trainer = launch.trainer_arguments(best, facts, path or _USUAL_NAME)
     words = [*launch.launcher(job), "train.py", *trainer]
     if job.data:
         words = trl.command(job, best, facts, path)

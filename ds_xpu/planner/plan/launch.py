@@ -5,13 +5,16 @@ from typing import Any
 from ds_xpu.planner.config.job import Job
 
 
-def trainer_arguments(choice: dict[str, Any], config: dict[str, Any], path: str) -> list[str]:
+def trainer_arguments(choice: dict[str, Any], facts: dict[str, Any], path: str) -> list[str]:
+    config, checkpointing = facts["config"], f"--{facts['checkpointing_option']}"
+    offload = [f"{checkpointing}_kwargs", '{"offload": true}']
     return [
         *("--deepspeed", path, "--bf16", "true"),
         *("--per_device_train_batch_size", str(config["train_micro_batch_size_per_gpu"])),
         *("--gradient_accumulation_steps", str(config["gradient_accumulation_steps"])),
         # Spelt out, since TRL turns it on by default and Trainer does not.
-        *("--gradient_checkpointing", str(choice["checkpointing"]).lower()),
+        *(checkpointing, str(choice["checkpointing"]).lower()),
+        *(offload if choice["offloaded_checkpoints"] else []),
         *(["--use_liger_kernel", "true"] if choice["liger"] else []),
     ]
 
@@ -31,7 +34,5 @@ def assumptions(choice: dict[str, Any], seq_len: int) -> list[str]:
         "The script makes its TrainingArguments before it loads the model.": choice["stage"] == 3,
         "Liger-Kernel is installed: pip install --no-deps liger-kernel": choice["liger"],
         f'The script adds adapters in bf16, with r={rank} and target_modules="all-linear".': rank,
-        "The base is frozen as it loads, as examples/recipes/lora.py does it.": choice["int8_base"],
-        "The base is loaded in bitsandbytes' NF4, with double quantization.": choice["nf4_base"],
     }
     return [sentence for sentence, applies in wanted.items() if applies]

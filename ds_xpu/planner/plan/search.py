@@ -3,115 +3,53 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from typing import Any
 
 from ds_xpu.commands.findings import count, gib
-from ds_xpu.planner.config.parser import Parsed
-from ds_xpu.planner.config.trainer import fill_auto
-from ds_xpu.planner.memory.estimate import USABLE_SHARE, Estimate, estimate
-from ds_xpu.planner.memory.model import NF4_BITS
+from ds_xpu.planner.memory.estimate import (
+    USABLE_HOST_SHARE,
+)
 from ds_xpu.planner.memory.trace import Model
-from ds_xpu.planner.plan.choices import Choice, Request, all_choices
-from ds_xpu.planner.plan.speed import Speed, speed
-from ds_xpu.zero.footprint.settings import settings_of
-from ds_xpu.zero.footprint.state import State
-from ds_xpu.zero.footprint.timeline import Timeline, Workload
+from ds_xpu.planner.memory.tracer import CAN_OFFLOAD_CHECKPOINTS
+from ds_xpu.planner.plan.choices import (
+    MLP_TILE_TOKENS,
+    Request,
+    all_choices,
+)
+from ds_xpu.planner.plan.option import Option
 
 USUAL_LORA_RANK = 16
-# A choice must be faster by these shares to be worth each change to the numerics, and each of
-# Liger-Kernel, ZeRO-3 and offload, whose own costs the rates do not show.
-_PRICE_OF_A_CHANGE, _PRICE_OF_MORE_PARTS = 0.15, 0.05
+_CHECKPOINTS_THAT_MATTER = 0.05  # of a card
+_BUSY = 0.9  # of the passes' time
 _LENGTHS = [1 << power for power in range(7, 20)]
 _CARDS_ON_A_NODE = 8
 _WHOLE_NODES = (12, 16, 24, *range(32, 4097, 16))
 
 
-class Option:
-    """A choice, for one request."""
+def ranked(request: Request, model: Model) -> list[Option]:
+    """The best first, whether it fits or not."""
+    found = sorted(options(request, model), key=lambda each: each.cost)
+    # Merging may let a choice with plain numerics overtake the best one.
+    fitting = [each for each in found if each.fits] if request.may_merge else []
+    exact = [each for each in fitting if not each.choice.numerics]
+    for option in dict.fromkeys(fitting[:1] + exact[:1]):
+        found += _merged(option, request, model)
+    return sorted(found, key=lambda each: each.cost)
 
-    def __init__(self, choice: Choice, request: Request, model: Model) -> None:
-        self.choice, self._request = choice, request
-        work = Workload(
-            request.seq_len,
-            request.micro_batch,
-            choice.checkpointing,
-            # TRL always computes its loss in chunks, and holds about what Liger's does.
-            choice.liger or bool(request.job.data and model.has_liger),
-            choice.lora_rank,
-            base_bits=NF4_BITS if choice.nf4_base else None,
-            has_flash=request.device.has_flash,
-        )
-        self.timeline: Timeline = model.trace(work)
-        sizes = self.timeline.sizes
-        trainable = sum(sizes[place] for place in self.timeline.trainable)
-        self.config = choice.config(request, trainable, model.hidden_size or 0)
-        # Read back as `config` reads it, so that the two commands cannot disagree.
-        parsed = Parsed(fill_auto(self.config))
-        parsed.settle_batch(request.gpus)
-        self.settings = settings_of(parsed, request.gpus)
-        self._state = State(self.timeline, self.settings)
 
-    @cached_property
-    def estimate(self) -> Estimate:
-        return estimate(self.timeline, self.settings, self._request.device.memory)
-
-    @cached_property
-    def speed(self) -> Speed:
-        return speed(self.timeline, self.settings, self._request.device.rates)
-
-    @property
-    def tokens_per_second(self) -> float:
-        request = self._request
-        tokens = request.gpus * request.micro_batch * request.accumulation * request.seq_len
-        return tokens / self.speed.seconds
-
-    @property
-    def cost(self) -> float:
-        choice = self.choice
-        parts = choice.liger + (choice.stage == 3) + bool(choice.offload)
-        price = _PRICE_OF_A_CHANGE * len(choice.numerics) + _PRICE_OF_MORE_PARTS * parts
-        return self.speed.seconds * (1 + price)
-
-    @cached_property
-    def host(self) -> int:
-        job = replace(self._request.job, device=self._request.device)
-        peak = self.estimate.peak if self.state_fits else self._request.device.memory
-        return self._state.host(job.gpus_on_a_node) + job.mirrored(peak)
-
-    @property
-    def state_fits(self) -> bool:
-        """This rules most choices out, and is far quicker to work out than the peak."""
-        kept = (p.size for p in self._state.parts() if not p.offloaded_to and p.name != "gradients")
-        return sum(kept) <= USABLE_SHARE * self._request.device.memory
-
-    @property
-    def fits_host(self) -> bool:
-        return self.host <= USABLE_SHARE * (self._request.job.host_ram or 0)
-
-    @property
-    def fits_device(self) -> bool:
-        device = self._request.device
-        return (
-            self.state_fits
-            and self.estimate.peak <= USABLE_SHARE * device.memory
-            and self.estimate.largest_allocation <= (device.allocation_cap or device.memory)
-        )
-
-    @cached_property
-    def fits(self) -> bool:
-        return self.fits_host and self.fits_device
+def leanest(found: list[Option]) -> Option:
+    return min(found, key=lambda each: (not each.fits_host, each.estimate.peak, each.host))
 
 
 def options(request: Request, model: Model, only_frugal: bool = False) -> list[Option]:
     """The plainest first."""
-    checkpointing = [model.can_checkpoint] if only_frugal else sorted({False, model.can_checkpoint})
-    # Not always the leaner: its gradient for a wide head can outweigh the logits that it saves.
-    liger = sorted({False, model.has_liger})
-    choices = all_choices(request.gpus, request.job.lora_rank, checkpointing, liger)
-    if request.job.data:  # TRL has its own loss, and freezes the base too late to quantize it
-        choices = [each for each in choices if not (each.int8_base or each.liger)]
+    ways = _ways_to_checkpoint(request, model, request.micro_batch)
+    # Liger's loss is not always the leaner: a wide head's gradient can outweigh the logits.
+    losses = sorted({False, model.has_liger and (request.job.liger or not request.job.data)})
+    passes = [way | {"liger": on} for way in ways[only_frugal and len(ways) > 1 :] for on in losses]
+    choices = all_choices(request, passes)
     if model.stored_bits:  # ZeRO-3 cannot partition another library's codes
-        choices = [each for each in choices if each.stage < 3 and not each.nf4_base]
+        choices = [each for each in choices if each.stage < 3]
     found = (Option(choice, request, model) for choice in choices)
     # Both are the fused step's. The stock one rounds bf16 masters to nearest, and hardly learns.
     return [
@@ -119,6 +57,37 @@ def options(request: Request, model: Model, only_frugal: bool = False) -> list[O
         for each in found
         if each.settings.passes.fused or not (each.choice.bf16_masters or each.choice.moments_8bit)
     ]
+
+
+def _ways_to_checkpoint(request: Request, model: Model, sequences: int) -> list[dict[str, bool]]:
+    """Ever leaner ones. Each takes a trace, so those that would gain little are left out."""
+    tokens = sequences * request.seq_len
+    saved = 2 * tokens * model.layers * (model.hidden_size or 0)
+    ways = [dict.fromkeys(["checkpointing", "offloaded_checkpoints", "tiled_mlp"], False)]
+    if model.can_checkpoint:
+        ways.append(ways[-1] | {"checkpointing": True})
+        if CAN_OFFLOAD_CHECKPOINTS and saved > _CHECKPOINTS_THAT_MATTER * request.device.memory:
+            ways.append(ways[-1] | {"offloaded_checkpoints": True})
+        if tokens > MLP_TILE_TOKENS and model.can_tile:
+            ways.append(ways[-1] | {"tiled_mlp": True})
+    return ways
+
+
+def _merged(option: Option, request: Request, model: Model) -> Iterator[Option]:
+    """The same layout with ever larger micro batches, for as long as the card would wait."""
+    for merged in range(2, min(request.accumulation, _LENGTHS[-1] // request.seq_len) + 1):
+        if option.speed.computing > _BUSY * (option.speed.passes + option.speed.wire):
+            return
+        if request.accumulation % merged or merged < 2 * option.choice.merged:
+            continue
+        ways = _ways_to_checkpoint(request, model, request.micro_batch * merged)
+        changes: list[dict[str, Any]] = [way | {"merged": merged} for way in ways]
+        choices = (replace(option.choice, **each) for each in changes)
+        no_roomier = (each for each in choices if each.intricacy >= option.choice.intricacy)
+        tried = (Option(each, request, model) for each in filter(request.allows, no_roomier))
+        if not (fitting := next((each for each in tried if each.fits), None)):
+            return
+        yield (option := fitting)
 
 
 def remedies(request: Request, model: Model) -> Iterator[str]:
@@ -130,7 +99,7 @@ def remedies(request: Request, model: Model) -> Iterator[str]:
     if request.micro_batch > 1 and _fits(replace(request, micro_batch=1), model):
         yield "use --micro-batch 1"
     if hosts := [each.host for each in options(request, model, True) if each.fits_device]:
-        yield f"have {gib(min(hosts) / USABLE_SHARE + 2**27)} of host memory on each node"
+        yield f"have {gib(min(hosts) / USABLE_HOST_SHARE + 2**27)} of host memory on each node"
     if not request.job.lora_rank:
         lora = replace(request, job=replace(request.job, lora_rank=USUAL_LORA_RANK))
         if _fits(lora, model):

@@ -8,6 +8,7 @@ from ds_xpu.zero.footprint.timeline import Timeline
 from ds_xpu.zero.footprint.traffic import traffic
 
 MATMUL_SHARE = 0.75  # of the passes' time; the rest goes to norms, activations and the loss
+_SECONDS_FOR_A_LAUNCH = 15e-6  # the host's, which bounds small models and short batches
 
 
 class Speed(NamedTuple):
@@ -17,6 +18,7 @@ class Speed(NamedTuple):
     wire: float
     update: float
     bytes_sent: float
+    computing: float  # how much of `passes` the card works
 
     @property
     def seconds(self) -> float:
@@ -27,12 +29,14 @@ class Speed(NamedTuple):
 def speed(timeline: Timeline, settings: Settings, rates: Rates) -> Speed:
     passes, moved = settings.passes, traffic(timeline, settings)
     computing = timeline.flops * passes.micro_batches / (rates.matmul * 1e12 * MATMUL_SHARE)
+    launching = timeline.launches * passes.micro_batches * _SECONDS_FOR_A_LAUNCH
     trained = sum(timeline.sizes[place] for place in timeline.trainable)
     updated = trained / passes.ranks if passes.stage else trained
     touched = 2 * (settings.master + settings.moments + passes.accumulator) + passes.weight
     return Speed(
-        passes=max(computing, moved.copied_in_passes / (rates.host * 1e9)),
+        passes=max(computing, launching, moved.copied_in_passes / (rates.host * 1e9)),
         wire=moved.sent / (rates.link * 1e9),
         update=max(updated * touched / rates.memory, moved.copied_in_step / rates.host) / 1e9,
         bytes_sent=moved.sent,
+        computing=computing,
     )

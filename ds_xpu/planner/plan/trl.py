@@ -43,13 +43,11 @@ def command(job: Job, choice: dict[str, Any], facts: dict[str, Any], path: str |
         *("--model_name_or_path", _located(job.model), "--dtype", "bfloat16"),
         *_data_arguments(job.data),
         *("--max_length", str(facts["seq_len"]), "--output_dir", "tuned"),
-        *launch.trainer_arguments(choice, facts["config"], config),
+        *launch.trainer_arguments(choice, facts, config),
     ]
     if rank := choice["lora_rank"]:
         words += ["--use_peft", "true", "--lora_r", str(rank), "--lora_alpha", str(2 * rank)]
         words += ["--lora_target_modules", "all-linear", "--learning_rate", "2e-4"]
-    if choice["nf4_base"]:
-        words += ["--load_in_4bit", "true", "--use_bnb_nested_quant", "true"]
     return words
 
 

@@ -11,7 +11,7 @@ from ds_xpu.planner.memory import open_model
 from ds_xpu.planner.plan.choices import Request
 
 
-def run(job: dict[str, Any], micro_batch: int, accumulation: int) -> Iterator[Facts]:
+def run(job: dict[str, Any], micro_batch: int | None, accumulation: int) -> Iterator[Facts]:
     gc.disable()  # it would sweep the imports and timelines again and again, and find no garbage
     wanted = Job.from_json(job)
     assert wanted.model and wanted.device
@@ -22,6 +22,8 @@ def run(job: dict[str, Any], micro_batch: int, accumulation: int) -> Iterator[Fa
 
         yield {"step": "tracing the model"}
         length = wanted.seq_len or model.usual_length
-        yield answer(Request(wanted, wanted.device, length, micro_batch, accumulation), model)
+        batch = micro_batch or 1, accumulation
+        request = Request(wanted, wanted.device, length, *batch, may_merge=micro_batch is None)
+        yield answer(request, model)
     except UsageError as error:
         yield {"refusal": str(error)}

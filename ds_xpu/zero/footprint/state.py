@@ -43,7 +43,7 @@ class State:
         self.bytes_per_frozen = frozen / max(self._frozen, 1)
         self._whole_model = self.trainable * passes.weight + frozen
         self.weights = self._share(self._whole_model, 3)
-        staying = min(passes.frozen_on_card, self._share(frozen, 3)) if passes.frozen_format else 0
+        staying = min(passes.frozen_on_card, self._share(frozen, 3))
         self.weights_on_card = staying if passes.weight_offload else self.weights
         self.weights_on_host = (self.weights - staying) * (passes.weight_offload == "cpu")
         self._is_flat = passes.stage > 0 or passes.weight < 4

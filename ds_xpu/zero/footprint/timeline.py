@@ -20,8 +20,8 @@ class Workload:
     micro_batch: int = 1
     checkpointing: bool = False
     liger: bool = False
+    trl_loss: bool = False
     lora_rank: int | None = None
-    base_bits: float | None = None  # of a quantized base's linear layers, with their scales
     dtype: torch.dtype = torch.bfloat16
     has_flash: bool = True
     offloads_checkpoints: bool = False
@@ -56,6 +56,14 @@ class Timeline:
     packed_bytes: float = 0
     delicate: int = 0  # the elements of the embeddings and the head, which NF4 leaves at 8 bits
     offloaded_checkpoints: int = 0  # bytes
+    launches: int = 0  # of the device's kernels
+
+
+def without_events(model: torch.nn.Module) -> Timeline:
+    """A real model's parameters, which is enough for its state."""
+    params = list(model.parameters())
+    sizes = [getattr(param, "ds_numel", param.numel()) for param in params]
+    return Timeline(sizes, [at for at, param in enumerate(params) if param.requires_grad], [])
 
 
 def without_a_model(parameters: int) -> Timeline:

@@ -24,6 +24,11 @@ def packed_of(param: Any) -> Tensor | None:
     return getattr(getattr(param, "ds_tensor", None), "ds_xpu_packed", None)
 
 
+def bytes_on_card(model: torch.nn.Module) -> int:
+    found = map(packed_of, model.parameters())
+    return sum(len(each) for each in found if each is not None and not each.is_cpu)
+
+
 def format_of(param: Any) -> Format:
     return "nf4" if param.ds_tensor.dtype == torch.uint8 else "int8"
 
@@ -59,7 +64,15 @@ def decode_into(row: Tensor, packed: Tensor, kind: Format) -> Tensor:
     return decode(row, *split(packed, len(row), kind, row.dtype))
 
 
+def decoded(param: Any, device: torch.device) -> Tensor:
+    """This rank's partition."""
+    row = torch.empty(param.partition_numel(), dtype=param.dtype, device=device)
+    return decode_into(row, param.ds_tensor.ds_xpu_packed.to(device), format_of(param))
+
+
 def rewrite(param: Any, values: Tensor) -> None:
     """Encodes new values in place. They may lack the partition's padding."""
     values = torch.nn.functional.pad(values, (0, param.partition_numel() - len(values)))
-    param.ds_tensor.ds_xpu_packed.copy_(encode(values, format_of(param)))
+    # DeepSpeed writes every weight back when it saves. Encoding it again could move it each time.
+    if not torch.equal(values, decoded(param, values.device)):
+        param.ds_tensor.ds_xpu_packed.copy_(encode(values, format_of(param)))

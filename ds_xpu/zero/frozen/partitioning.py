@@ -102,15 +102,12 @@ def _gather(stock: Any, init: Any, params: list[Any], async_op: bool = False, **
 
 
 def _fragment(stock: Any, engine: Any, param: Any) -> Tensor:
-    if (packed := codes.packed_of(param)) is None:
+    if codes.packed_of(param) is None:
         return stock(engine, param)
-    row = torch.empty(param.partition_numel(), dtype=param.dtype, device=current_device())
-    return codes.decode_into(row, packed.to(row.device), codes.format_of(param)).cpu()
+    return codes.decoded(param, current_device()).cpu()
 
 
 def _restore(stock: Any, engine: Any, param: Any, saved: Tensor) -> None:
     if codes.packed_of(param) is None or not saved.is_floating_point():
         return stock(engine, param, saved)
-    # Encoding it again could move a value that is the very one already held.
-    if not torch.equal(saved, _fragment(stock, engine, param).to(saved)):
-        codes.rewrite(param, saved.to(current_device(), param.dtype))
+    codes.rewrite(param, saved.to(current_device(), param.dtype))

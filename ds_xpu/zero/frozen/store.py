@@ -68,8 +68,7 @@ class Store:
     def settle(self, model: nn.Module) -> None:
         """Now that it is known what trains. Parameters without a partition get theirs later."""
         owned = [(each, param) for each in model.modules() for param in each.parameters(False)]
-        for packed in map(codes.packed_of, model.parameters()):
-            self._room_on_card -= 0 if packed is None or packed.is_cpu else len(packed)
+        self._room_on_card -= codes.bytes_on_card(model)
         for module, param in owned:
             if not self.suits(param):
                 continue
@@ -80,15 +79,14 @@ class Store:
 
     def _settle(self, param: Any, kind: Format) -> None:
         values, device = param.ds_tensor, self._pinned.device
-        if (packed := codes.packed_of(param)) is not None:
+        if codes.packed_of(param) is not None:
             if not param.requires_grad:
                 return
-            values = torch.empty(values.ds_numel, dtype=param.dtype, device=device)
-            codes.decode_into(values, packed.to(device), codes.format_of(param))
-        elif (not param.requires_grad and self.keep_as_codes(param, values, kind)) or not hasattr(
-            values, "ds_xpu_waits"
-        ):
-            return
+            values = codes.decoded(param, device)
+        else:
+            is_encoded = not param.requires_grad and self.keep_as_codes(param, values, kind)
+            if is_encoded or not hasattr(values, "ds_xpu_waits"):
+                return
         # Under offload, the wrapper will copy it to pinned memory.
         _set_partition(param, values.detach().to("cpu" if self._offloads else device), len(values))
 

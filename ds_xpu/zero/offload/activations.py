@@ -35,7 +35,7 @@ class _Offload:
             return tensor
         # The layer may change its input in place, while the copy is still on its way.
         values = tensor.detach().clone(memory_format=torch.contiguous_format)
-        room = self._room_for(values)
+        room = self._buffer_for(values)
         saved = _Saved(values, room, self._last)
         weakref.finalize(saved, self._free.append, room)
         self._last, target = weakref.ref(saved), saved.on_host
@@ -55,14 +55,18 @@ class _Offload:
         tensor = torch.empty_like(saved.on_host, device=saved.device)
         return tensor, self._stream.run(lambda: transfer(tensor, saved.on_host), tensor)
 
-    def _room_for(self, tensor: Tensor) -> Tensor:
+    def _buffer_for(self, tensor: Tensor) -> Tensor:
         self._free.sort(key=len)
         for index, room in enumerate(self._free):
             if len(room) >= tensor.nbytes:
                 return self._free.pop(index)
         del self._free[:1]  # the new one takes its place
-        step = max((1 << tensor.nbytes.bit_length() - 1) // _SIZES_IN_A_DOUBLING, 1)
-        return host_empty(tensor.nbytes + -tensor.nbytes % step, torch.uint8, tensor.device, True)
+        return host_empty(room_for(tensor.nbytes), torch.uint8, tensor.device, True)
+
+
+def room_for(size: int) -> int:
+    step = max((1 << size.bit_length() - 1) // _SIZES_IN_A_DOUBLING, 1)
+    return size + -size % step
 
 
 @cache

@@ -14,7 +14,7 @@ from ds_xpu.runtime.host_memory import host_empty
 from ds_xpu.zero import offloads_to
 from ds_xpu.zero.footprint.settings import BYTES_OF_8_BIT_MOMENTS, Settings, settings_of
 from ds_xpu.zero.footprint.state import State
-from ds_xpu.zero.footprint.timeline import Timeline
+from ds_xpu.zero.footprint.timeline import without_events
 from ds_xpu.zero.route import Route
 from ds_xpu.zero.step.norm import current_device
 from ds_xpu.zero.wire.agreement import ranks_agree
@@ -54,8 +54,7 @@ def check_fits(engine: Any, route: Route) -> None:
     """Refuses a job that the node's RAM cannot hold, before anything is allocated."""
     ranks = engine.seq_dp_world_size
     on_this_node, params = min(get_accelerator().device_count(), ranks), list(engine.parameters())
-    sizes = [getattr(param, "ds_numel", param.numel()) for param in params]
-    model = Timeline(sizes, [at for at, param in enumerate(params) if param.requires_grad], [])
+    model = without_events(engine)
     settings = settings_of(engine._config, ranks, route)
     if isinstance(engine.basic_optimizer, AdamW8bit):
         settings = replace(settings, moments=BYTES_OF_8_BIT_MOMENTS)
@@ -75,7 +74,7 @@ def check_fits(engine: Any, route: Route) -> None:
     if ranks_agree(asked <= free) and asked <= free:
         return
     least = needed(replace(settings, master=2, moments=BYTES_OF_8_BIT_MOMENTS))
-    trained = sum(sizes[at] for at in model.trainable)
+    trained = sum(model.sizes[at] for at in model.trainable)
     cure = (
         f'With bf16 masters and "type": "AdamW8bit" it would need {least / _GIB:.1f} GiB.'
         if least <= free < asked

@@ -103,7 +103,9 @@ class Wire:
     def log_step(self) -> None:
         if self._timer:
             sent, self.bytes_sent, time = self.bytes_sent / 1e6, 0, self._timer.elapsed_total()
-            tell(f"this step sent {sent:,.3f} MB, in {time:.2f} ms of collectives.")
+            tell(
+                f"this step sent {sent:,.3f} MB, in {time:.2f} ms of collectives.", is_warning=False
+            )
 
     def _average_bucket(self, call: int, bucket: Tensor, size: int, kept: torch.dtype) -> Tensor:
         scale, sent = 1 / self.ranks, bucket.dtype

@@ -14,6 +14,7 @@ from ds_xpu.zero.offload.pinned import PinnedMemory, check_fits, give_back_freed
 from ds_xpu.zero.offload.streaming import Streaming
 from ds_xpu.zero.reduction.sums import Sums
 from ds_xpu.zero.route import Route
+from ds_xpu.zero.section import section_of
 from ds_xpu.zero.step.update import Shard
 from ds_xpu.zero.wrappers.stage3_blocks import Stage3Blocks
 
@@ -41,9 +42,18 @@ class Stage3Offloaded(Stage3Blocks):
             size = sum(param.partition_numel() for param in group["params"])
             self.param_groups_fp16_flat_cpu_memory.append(torch.empty(size, device="meta"))
         trained = set(chain(*(group["params"] for group in self.trainable_param_groups)))
+        room = section_of(self.engine._config).frozen_bytes_on_card
+        room -= codes.bytes_on_card(self.module)
         for param in self.module.parameters():
-            if param not in trained and param.ds_tensor.is_cpu and codes.packed_of(param) is None:
-                param.ds_tensor.data = self._pinned.copy_of(param.ds_tensor)
+            ours = param.ds_tensor
+            if param in trained or not ours.is_cpu or codes.packed_of(param) is not None:
+                continue
+            if ours.nbytes <= room:
+                room -= ours.nbytes
+                param.ds_tensor = ours.to(self._pinned.device)
+                vars(param.ds_tensor).update(vars(ours))
+            else:
+                ours.data = self._pinned.copy_of(ours)
 
     def _move_to_flat_buffer(self, params: list[Any], flat: Tensor, **options: Any) -> None:
         if flat.is_meta:

@@ -64,8 +64,9 @@ def plain_weights(subject, checkpoints, nudged=False):
 def loaded(model, config):
     """The model as `from_pretrained` makes it under this config, with PEFT's adapters if any."""
     base = architectures.subject("llama").model if isinstance(model, peft.PeftModel) else model
-    folder = f"saved{dist.get_rank()}"
-    base.save_pretrained(folder)
+    folder = "saved"
+    base.save_pretrained(folder)  # only rank 0 writes
+    dist.barrier()
     partitioning = HfDeepSpeedConfig(config)  # Transformers keeps only a weak reference
     again = type(base).from_pretrained(folder, dtype=torch.float32)
     if base is not model:
