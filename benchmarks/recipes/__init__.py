@@ -1,1 +1,1 @@
-"""The memory and the loss of each choice in docs/recipes.md."""
+"""The time and the memory of the recipes on one 12 GB card, as docs/recipes.md gives them."""

@@ -19,7 +19,7 @@ from ds_xpu.zero.frozen import codes
 from ds_xpu.zero.offload.pinned import PinnedMemory
 from ds_xpu.zero.section import Format, encodes_frozen, section_of
 
-_LEAST_FOR_A_FILE = 1 << 20  # elements
+LEAST_FOR_A_FILE = 1 << 20  # elements
 
 
 def is_served(config: Any) -> bool:
@@ -98,7 +98,7 @@ def _set_partition(param: Any, tensor: Tensor, size: int, **more: Any) -> None:
 
 
 def _in_a_file(size: int, dtype: torch.dtype) -> Tensor:
-    if size >= _LEAST_FOR_A_FILE:
+    if size >= LEAST_FOR_A_FILE:
         folder = settings.cache_dir()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

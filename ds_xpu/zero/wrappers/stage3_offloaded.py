@@ -55,11 +55,13 @@ class Stage3Offloaded(Stage3Blocks):
             else:
                 ours.data = self._pinned.copy_of(ours)
 
-    def _move_to_flat_buffer(self, params: list[Any], flat: Tensor, **options: Any) -> None:
-        if flat.is_meta:
-            flat = self._pinned.empty(len(flat), params[0].ds_tensor.dtype)
-            self.fp16_partitioned_groups_flat[-1] = flat
-        super()._move_to_flat_buffer(params, flat, **options)
+    def _move_to_flat_buffer(
+        self, param_list: Any, flat_buffer: Tensor, avoid_copy: bool = False
+    ) -> None:
+        if flat_buffer.is_meta:
+            flat_buffer = self._pinned.empty(len(flat_buffer), param_list[0].ds_tensor.dtype)
+            self.fp16_partitioned_groups_flat[-1] = flat_buffer
+        super()._move_to_flat_buffer(param_list, flat_buffer, avoid_copy)
 
     def _setup_for_real_optimizer(self, *args: Any, **kwargs: Any) -> None:
         give_back_freed_memory()
