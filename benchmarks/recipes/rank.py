@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 import time
+from collections import ChainMap
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -21,7 +22,8 @@ from benchmarks import engines
 from benchmarks.attention import hold_to_xpu
 from benchmarks.recipes.runs import CAP_GIB, RAM_GIB, RUNS
 from ds_xpu.op_builder.catalog import builder_class
-from ds_xpu.planner.config.job import device
+from ds_xpu.planner.config.job import Device, device
+from ds_xpu.report.probes import rates
 
 _GIB = 2**30
 _RECIPES = Path(__file__).parents[2] / "examples" / "recipes"
@@ -76,6 +78,14 @@ def _use_ours_on_cuda() -> None:
     hold_to_xpu()
 
 
+def _card(kind: str) -> Device:
+    """A B580's memory and rules, with the rates that the self-test would measure here."""
+    card, facts = device("b580"), dict(ChainMap(*rates.run(kind)))
+    get_accelerator().reset_peak_memory_stats()
+    print(f"{facts['matmul']:.0f} TFLOPS, and {facts['host']:.0f} GB/s from the host", flush=True)
+    return card._replace(rates=card.rates._replace(matmul=facts["matmul"], host=facts["host"]))
+
+
 def main(name: str, base: str, output: str) -> None:
     run, accelerator = RUNS[name], get_accelerator()
     if accelerator.device_name() == "cuda":
@@ -90,7 +100,7 @@ def main(name: str, base: str, output: str) -> None:
     sys.argv += [f"--max_length={run.tokens}", f"--gradient_accumulation_steps={run.accumulation}"]
     sys.argv += [f"--max_steps={run.steps}", "--held_out=0.005", "--save_strategy=no"]
     with (
-        patch("planning.this_card", lambda: device("b580")),
+        patch("planning.this_card", lambda: _card(accelerator.device_name())),
         patch("ds_xpu.hardware.ram.total", lambda: int(RAM_GIB * _GIB)),
         suppress(_Trained),
     ):

@@ -119,7 +119,7 @@ class Choice:
         if base:
             zero["zero_quantized_nontrainable_weights"], ours["frozen_base"] = True, base
         for place in ("offload_optimizer", "offload_param")[: OFFLOADS.index(self.offload)]:
-            zero[place] = {"device": "cpu", "pin_memory": True}
+            zero[place] = {"device": "cpu"}
         if self.compressed:
             zero["zero_quantized_gradients"] = zero["zero_quantized_weights"] = True
         return {

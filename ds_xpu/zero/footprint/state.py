@@ -89,12 +89,8 @@ class State:
 
     def host(self, ranks_on_the_node: int) -> int:
         """Bytes for a node."""
-        # At stage 3 a node holds the whole model once: to load it, and to save it from rank 0.
-        # An encoded base is never whole in RAM, and is not saved.
-        whole = self._passes.weight * (
-            self.trainable + self._frozen * (not self._passes.frozen_format)
-        )
-        once: float = whole if self._passes.stage == 3 else 0
+        # At stage 3, rank 0 gathers what trains in order to save it.
+        once: float = self._passes.weight * self.trainable * (self._passes.stage == 3)
         if self._passes.ours and self._passes.optimizer_offload:  # in the gradients' memory
             once = max(once - self._passes.accumulator * self.partition * ranks_on_the_node, 0)
         return round(self._host_of_a_rank() * ranks_on_the_node + once)
@@ -115,6 +111,8 @@ class State:
         passes, settings = self._passes, self._settings
         # Only stage 3 can load a model in pieces.
         loading = self._whole_model if passes.stage < 3 else 0
+        if passes.weight_offload == "cpu" and not passes.frozen_format:
+            loading = self.weights  # those that stay on the card go there later
         weights = self.weights_on_host
         if passes.ours or not passes.optimizer_offload:
             return max(loading, self.offloaded())
