@@ -16,7 +16,7 @@ from ds_xpu.patches import registry
 
 def apply_patches() -> None:
     """Under DeepSpeed's CUDA accelerator ds_xpu's wrappers stay away unless asked for."""
-    for name in ("zero", "frozen_weights", "checkpoint_offload"):
+    for name in ("zero", "saved_parameters", "frozen_weights", "checkpoint_offload"):
         registry.request(name)
 
 

@@ -3,6 +3,7 @@
 A tile is some queries of some heads, with just the keys that any of them sees.
 """
 
+import math
 from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from ds_xpu.ops.attention.softmax import KEYS_PER_PACK, Dropout, Scores, gain, s
 MOST_SCORES = 1 << 25
 # More would compute more of the scores that a causal mask hides.
 MOST_QUERIES = 512
+_ROWS_OF_A_PRODUCT = 32  # matrix engines are fastest on a multiple of this
 
 
 class Tile(NamedTuple):
@@ -90,38 +92,42 @@ def backward(call: Call, grad: Tensor, for_bias: bool) -> list[Tensor]:
 
 
 def _batches(call: Call) -> Iterator[Batch]:
+    """Launches bound small tiles, so a batch has the heads that fill the average one."""
     sequences, heads, queries, _ = call.query.shape
     key_heads, spans = call.key.size(1), call.spans.on_host
     sharing = heads // key_heads
-    widest = max(int((spans[..., 1] - spans[..., 0]).max()), 1)
-    rows = min(max(MOST_SCORES // (sharing * widest), 1), MOST_QUERIES, queries)
-    while True:  # spans that lie apart make a tile wider than any of them
-        shared = _tiles(spans, rows)
-        width = max((tile.keys.stop - tile.keys.start for tile in shared), default=1)
-        if rows == 1 or sharing * rows * width <= MOST_SCORES:
-            break
-        rows //= 2
+    widths = [tile.keys.stop - tile.keys.start for tile in _tiles(spans, MOST_SCORES)] or [1]
+    scores = sharing * min(MOST_QUERIES, queries) * sum(widths) / len(widths)
     # The keys of a batch, and their gradients in fp32, must be no larger than a tile either.
-    each = max(sharing * rows * width, call.key.size(2) * (call.key.size(3) + call.value.size(3)))
-    at_once = max(MOST_SCORES // each, 1)
-    for start in range(0, sequences, step := max(at_once // key_heads, 1)):
+    keys = call.key.size(2) * max(call.key.size(3) + call.value.size(3), sharing)
+    at_once = max(min(int(2 ** round(math.log2(MOST_SCORES / scores))), MOST_SCORES // keys), 1)
+    step = min(max(at_once // key_heads, 1), sequences)
+    room = MOST_SCORES // (step * min(at_once, key_heads) * sharing)
+    shared = _tiles(spans, room) if len(spans) == 1 else []
+    for start in range(0, sequences, step):
         these = slice(start, start + step)
-        tiles = shared if len(spans) == 1 else _tiles(spans[these], rows)
+        tiles = shared if len(spans) == 1 else _tiles(spans[these], room)
         for first in range(0, key_heads, at_once):
             last = first + at_once
             yield Batch(these, slice(first * sharing, last * sharing), slice(first, last), tiles)
 
 
-def _tiles(spans: Tensor, rows: int) -> list[Tile]:
+def _tiles(spans: Tensor, room: int) -> list[Tile]:
+    """Each has at most `room` scores of a head, or else one query."""
     lasts = spans[..., 1].amax(0).tolist()
     firsts = spans[..., 0].masked_fill(spans[..., 1] == 0, max(lasts)).amin(0).tolist()
-    tiles = []
-    for start in range(0, len(lasts), rows):
-        these = slice(start, start + rows)
-        first, last = min(firsts[these]), max(lasts[these])
-        if last:
-            keys = slice(first - first % KEYS_PER_PACK, last + -last % KEYS_PER_PACK)
-            tiles.append(Tile(these, keys))
+
+    def tile(queries: slice) -> Tile:
+        first, last = min(firsts[queries]), max(lasts[queries])
+        return Tile(queries, slice(first - first % KEYS_PER_PACK, last + -last % KEYS_PER_PACK))
+
+    tiles, start = [], 0
+    while start < len(lasts):
+        keys = tile(slice(start, start + MOST_QUERIES)).keys
+        rows = min(max(room // max(keys.stop - keys.start, 1), 1), MOST_QUERIES)
+        rows -= rows % _ROWS_OF_A_PRODUCT if rows > _ROWS_OF_A_PRODUCT else 0
+        if (found := tile(slice(start, start := start + rows))).keys.stop:
+            tiles.append(found)
     return tiles
 
 

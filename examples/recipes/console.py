@@ -2,6 +2,7 @@
 
 import shlex
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import transformers
 from tqdm import tqdm
 
 _BAR = "{percentage:3.0f}%|{bar:20}| step {n}/{total}{postfix}, {remaining} left"
+_HARMLESS = (r"`torch\.distributed\.\w+` is deprecated", "OMP_NUM_THREADS/MKL_NUM_THREADS unset")
 
 
 def say(text: str) -> None:
@@ -19,8 +21,10 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
-def hide_other_bars() -> None:
-    """Those of downloads stay."""
+def quieten() -> None:
+    """Hides warnings that ask nothing of the user, and all other bars but those of downloads."""
+    for message in _HARMLESS:
+        warnings.filterwarnings("ignore", message)
     datasets.disable_progress_bars()
     shows_downloads = not huggingface_hub.utils.are_progress_bars_disabled()
     transformers.logging.disable_progress_bar()

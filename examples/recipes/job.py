@@ -92,7 +92,7 @@ def prepare(parser: argparse.ArgumentParser, recipe: Recipe) -> Job:
     given = given_to_trl(rest)
     deepspeed.init_distributed()
     get_accelerator().set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    console.hide_other_bars()
+    console.quieten()
     with _refusing(parser):
         checkpoint = folder.last_checkpoint(options.output_dir, options.resume)
         checkpoint = given.pop("resume_from_checkpoint", checkpoint)

@@ -21,7 +21,7 @@ PROMPT, ANSWER = "small cards", "train large models"
 STEPS, SAVED_AT = 12, 9
 RECIPES = {
     "full": ["full", "--data=data.txt", "--learning_rate=1e-2"],
-    "int8": ["lora", "--data=pairs.jsonl", "--learning_rate=1e-2"],
+    "int8": ["lora", "--data=pairs.jsonl", "--learning_rate=1e-2", "--base=int8"],
     "nf4": ["lora", "--data=chats.jsonl", "--learning_rate=1e-2", "--base=NF4"],
 }
 SMALL = ["--model=base", f"--max_steps={STEPS}", "--max_length=32", "--logging_steps=1"]
@@ -61,7 +61,14 @@ def save_base(folder, width=64, layers=1, family="llama", **settings):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipes")
+    from transformers import AutoTokenizer
+
     save_base(folder)
+    save_base(folder / "gpt2", family="gpt2", max_position_embeddings=40, bos_token_id=0)
+    other = AutoTokenizer.from_pretrained(folder / "base")
+    other.add_special_tokens({"eos_token": "<stop>", "extra_special_tokens": ["<turn>"]})
+    other.chat_template = other.chat_template.replace("<end>", "<stop>")
+    other.save_pretrained(folder / "other_template")
     chat = [{"role": "user", "content": PROMPT}, {"role": "assistant", "content": ANSWER}]
     samples = {
         "data.txt": f"{PROMPT} {ANSWER}\n",
@@ -82,7 +89,7 @@ def whole_life(name):
         f"{name} is cut short": ["remove", f"{name}/checkpoint-{STEPS}"],
         f"{name} resumes": [*train, "--resume"],
         f"{name} merges": ["merge", name, f"{name}-merged"],
-        f"{name} generates": ["generate", result, PROMPT, *["--chat"] * (name == "nf4")],
+        f"{name} generates": ["generate", result, PROMPT],
     }
 
 
@@ -93,15 +100,44 @@ REFUSALS = {
     "must be from 0 to below 1": ["full", *SMALL, "--output_dir=new", "--held_out=5"],
     "cannot read absent.txt": ["lora", *SMALL, "--output_dir=new", "--data=absent.txt"],
     "has no chat template": [*RECIPES["nf4"], "--model=no_template", "--output_dir=new"],
+    "only 40 positions": ["full", "--model=gpt2/base", "--max_length=41", "--output_dir=new"],
+    "no answer within the first 2": [*RECIPES["nf4"], *SMALL, "--max_length=2", "--output_dir=new"],
     "exists already": ["merge", "int8", "base"],
     "has no adapter_config.json": ["merge", "full", "new"],
 }
+
+
+NEW_TOKENS = {
+    "untied": ["lora", "--model=base", "--base=int8"],
+    "tied": ["lora", "--model=gpt2/base", "--base=nf4"],
+    "whole": ["full", "--model=base"],
+}
+
+
+def with_new_tokens(name):
+    train = [*NEW_TOKENS[name], "--data=chats.jsonl", "--chat_template_path=other_template"]
+    return {
+        f"{name} trains": [
+            *train,
+            "--learning_rate=1e-2",
+            "--max_steps=20",
+            f"--output_dir={name}",
+        ],
+        f"{name} merges": ["merge", name, f"{name}-merged"],
+        f"{name} generates": ["generate", name if name == "whole" else f"{name}-merged", PROMPT],
+    }
 
 
 @pytest.fixture(scope="module")
 def run(folder):
     plan = {step: words for name in RECIPES for step, words in whole_life(name).items()}
     plan |= {"base generates": ["generate", "base", PROMPT, "--tokens=4"], **REFUSALS}
+    plan |= {step: words for name in NEW_TOKENS for step, words in with_new_tokens(name).items()}
+    gpt2 = ["full", "--model=gpt2/base", "--data=data.txt", "--output_dir=gpt2-tuned"]
+    chats = [*RECIPES["nf4"], *SMALL, "--max_steps=1", "--held_out=0.2"]
+    plan |= {"gpt2 trains": gpt2, "not packed": [*chats, "--output_dir=not-packed"]}
+    plan["packed"] = [*chats, "--output_dir=packed", "--packing=true"]
+    plan["no room"] = ["full disk", *RECIPES["full"], *SMALL, "--output_dir=no-room"]
     plan |= {"linear": ["linear", 6, 2], "move": ["linear"]}
     return launch(JOB, json.dumps(plan), device="host", cwd=folder, env=ENVIRONMENT)
 
@@ -135,21 +171,59 @@ def test_the_ranks_masters_merge_into_the_saved_model(run, folder):
     torch.testing.assert_close(merged, saved, check_dtype=False, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("name", "kernel"), [("full", "adam8bit"), ("int8", "dequantize_int8")])
+@pytest.mark.parametrize(
+    ("name", "kernel"), [("full", "adam8bit"), ("int8", "dequantize_int8"), ("nf4", "nf4_decode")]
+)
 def test_it_runs_on_the_kernels(run, name, kernel):
     assert any(kernel in launched for launched in run.scenario(f"{name} trains")[0]["kernels"])
 
 
-@pytest.mark.parametrize("name", ["int8", "nf4"])
-def test_a_rank_stores_little_more_than_half_a_byte_for_each_weight(run, folder, name):
+@pytest.mark.parametrize(("name", "bytes_for_a_weight"), [("int8", 1), ("nf4", 0.5)])
+def test_each_of_two_ranks_stores_half_the_codes(run, folder, name, bytes_for_a_weight):
     weights = sum(map(torch.numel, load_file(folder / "base/model.safetensors").values()))
-    assert 0.5 <= run.scenario(f"{name} trains")[0]["frozen_bytes"] / weights < 0.6
+    stored = run.scenario(f"{name} trains")[0]["frozen_bytes"]
+    assert 0.5 <= stored / weights / bytes_for_a_weight < 0.6
+
+
+def test_a_run_says_what_it_learns_how_it_went_and_what_comes_next(run):
+    printed = run.scenario("nf4 trains")[0]["printed"]
+    for words in (
+        "60 records kept, 0 of them cut short and 3 held out; 0 skipped",
+        f"[[{ANSWER} <end>]]",
+        "Training with ZeRO-3, LoRA of rank 16, 4-bit base",
+        " before, ",
+        "merge.py nf4 nf4-merged",
+    ):
+        assert words in printed
+    assert run.scenario("nf4 trains")[1]["printed"] == ""
+
+
+def test_the_result_has_a_tied_embedding_once_and_uses_its_cache(run, folder):
+    run.scenario("gpt2 trains")  # which has fewer positions than the usual length
+    assert not any("lm_head" in name for name in load_file(folder / "gpt2-tuned/model.safetensors"))
+    assert json.loads((folder / "gpt2-tuned/config.json").read_text())["use_cache"]
+
+
+@pytest.mark.parametrize("name", NEW_TOKENS)
+def test_a_template_may_add_tokens(run, name):
+    assert run.scenario(f"{name} generates")[0].strip() == ANSWER
+
+
+def test_packed_chats_have_the_loss_of_the_same_chats_alone(run):
+    packed, alone = (run.scenario(name)[0] for name in ("packed", "not packed"))
+    assert packed["attention"] == "ds_xpu" and packed["rows"] < alone["rows"] / 3
+    assert packed["before"] == pytest.approx(alone["before"], rel=0.005)
 
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_a_mistake_is_named_and_writes_nothing(run, folder, message):
     assert message in run.scenario(message)[0]
     assert not (folder / "new").exists()
+
+
+def test_a_job_whose_checkpoints_cannot_fit_the_disk_does_not_start(run, folder):
+    assert all("--save_strategy no" in each for each in run.scenario("no room"))
+    assert not list((folder / "no-room").iterdir())
 
 
 @pytest.fixture(scope="module")
@@ -222,7 +296,7 @@ def small_card_run(folder):
         "trains": train,
         "is cut short": ["remove", f"offloaded/checkpoint-{STEPS}"],
         "resumes": [*train, "--resume"],
-        "generates": ["generate", "offloaded", PROMPT, "--chat"],
+        "generates": ["generate", "offloaded", PROMPT],
     }
     machine = {"device": "simulated", "ranks": 1, "memory": 4 * weights}
     return launch(JOB, json.dumps(plan), cwd=folder, env=ENVIRONMENT, **machine)

@@ -19,7 +19,7 @@ MODELS = st.fixed_dictionaries(
         "adapter": st.booleans(),  # in fp32, where the job lets types mix
         "one_rank": st.booleans(),  # a layer that the other ranks skip
         "graph": st.lists(_one_of(*GRAPHS), max_size=4, unique=True),
-        "checkpoints": _one_of(None, "non-reentrant", "reentrant"),
+        "checkpoints": _one_of(None, "non-reentrant", "reentrant", "offloaded"),
         "groups": _one_of("one", "two", "an empty one first", "a frozen one first"),
     }
 ).filter(lambda model: model["checkpoints"] != "reentrant" or "side loss" not in model["graph"])
@@ -40,6 +40,7 @@ CONFIGS = st.fixed_dictionaries(
         "optimizer": _one_of("AdamW", "Adam", "torch's", "ours", "AdamW8bit", "SGD"),
         "offload": _one_of(None, None, None, "optimizer", "both", "parameters"),
         "compression": _one_of(None, None, None, "gradients", "weights", "both"),
+        "frozen": _one_of(None, None, "int8", "nf4"),  # where a partition's size allows
     }
 ).filter(lambda config: not is_refused(config))
 # For a test that wants one example, and not a draw.
@@ -53,7 +54,7 @@ PLAIN_CONFIG = {
     **{"precision": "bf16", "accumulation": 2, "clipping": 0.5, "bucket": 900, "overlap": True},
     **{"persistence": 0, "reuse distance": 0, "prefetch": 10**7, "most live": 10**9},
     **{"sub-group": 10**9, "zero.Init": False, "optimizer": "AdamW"},
-    **{"offload": None, "compression": None},
+    **{"offload": None, "compression": None, "frozen": None},
 }
 
 
@@ -62,6 +63,8 @@ def is_refused(config):
     stage, precision, optimizer = map(config.get, ("stage", "precision", "optimizer"))
     if config["compression"] and not has_our_collectives(config):
         return True  # DeepSpeed's own ZeRO++ has its own tests
+    if config["frozen"] and not (stage == 3 and has_our_collectives(config)):
+        return True
     if stage == 0:
         return bool(config["offload"]) or precision in ("bf16 masters", "bf16 with fp32 sums")
     if config["offload"] in ("both", "parameters") and stage < 3:

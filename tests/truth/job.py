@@ -14,6 +14,7 @@ from deepspeed.runtime.zero import GatheredParameters
 from torch.distributed._functional_collectives import all_reduce, wait_tensor
 
 import ds_xpu.optim
+from ds_xpu.zero.frozen import codes
 from tests.truth import bounds
 from tests.truth.draws import has_our_collectives
 from tests.truth.model import Model, OutOfMemory, batch
@@ -46,6 +47,7 @@ def settings(config):
         "overlap_comm": config["overlap"],
         "zero_quantized_gradients": config["compression"] in ("gradients", "both"),
         "zero_quantized_weights": config["compression"] in ("weights", "both"),
+        "zero_quantized_nontrainable_weights": bool(config["frozen"]),
         **{key: {"device": "cpu"} for key in OFFLOADS[config["offload"]]},
         **config.get("zero", {}),
     }
@@ -60,12 +62,19 @@ def settings(config):
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
+    if config["frozen"] and not config["zero.Init"]:  # which would freeze every matrix
+        result["ds_xpu"] = {"frozen_base": config["frozen"]}
     if "fp32 sums" in precision:
         result["data_types"] = {"grad_accum_dtype": "fp32"}
     if optimizer not in CLIENTS:
         mode = {"adam_w_mode": False} if optimizer == "Adam" else {}
         result["optimizer"] = {"type": optimizer, "params": ADAM | mode}
     return result
+
+
+def partition(param):
+    is_encoded = codes.packed_of(param) is not None
+    return codes.decoded(param, param.device) if is_encoded else param.ds_tensor.data
 
 
 class Job:
@@ -77,11 +86,15 @@ class Job:
         self.reference = Reference(spec, config, dist.get_world_size())
         self.batches, self.kept = 0, []
         self.start(seed=0)
+        encoded = (name for name, p in self.params.items() if codes.packed_of(p) is not None)
+        self.reference.set_masters({name: self._weights()[name] for name in encoded})
 
     def start(self, seed=None, **more):
         """With no seed, on the model that is there."""
         config = settings(self.config) | more
-        mixes = self.stage == 3 and self.config["offload"] not in ("parameters", "both")
+        mixes = self.stage == 3 and (
+            has_our_collectives(self.config) or self.config["offload"] not in ("parameters", "both")
+        )
         partitions = self.stage == 3 and self.config["zero.Init"]
         if self.spec["adapter"] and mixes and not partitions:
             config.setdefault("data_types", {})["keep_in_fp32_modules"] = ["adapter"]
@@ -374,7 +387,7 @@ class Job:
             return {name: param.detach().cpu().clone() for name, param in self.params.items()}
         everyone = [None] * dist.get_world_size()
         dist.all_gather_object(
-            everyone, {n: p.ds_tensor.data.cpu().clone() for n, p in self.params.items()}
+            everyone, {n: partition(p).cpu().clone() for n, p in self.params.items()}
         )
         return {
             name: torch.cat([each[name] for each in everyone])[: p.ds_numel].view(p.ds_shape)

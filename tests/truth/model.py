@@ -3,11 +3,20 @@
 It computes in its weights' own type, so the backward pass reads the weights themselves.
 """
 
+from contextlib import nullcontext
+
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 MICRO_BATCH = 4
+
+
+def saved_on_host():
+    from ds_xpu.zero.offload import activations
+
+    activations.LEAST_BYTES = 0
+    return activations.saved_on_host()
 
 
 class OutOfMemory(RuntimeError):
@@ -30,6 +39,21 @@ class Stashing(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad @ ctx.weight.T, ctx.x.T @ grad
+
+
+class Marked(torch.autograd.Function):
+    """Reads an attribute of the parameter that it saved, as TRL's loss does."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        weight.mark = 1
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight.T * weight.mark, x.T @ grad
 
 
 class Block(nn.Module):
@@ -108,7 +132,8 @@ class Body(nn.Module):
             arguments = x, context, "layer drop" in graph and (index + place) % 3 == 0
             block.side_loss = 0
             if kind := self.spec["checkpoints"]:
-                x, context = checkpoint(block, *arguments, use_reentrant=kind == "reentrant")
+                with saved_on_host() if kind == "offloaded" and x.is_xpu else nullcontext():
+                    x, context = checkpoint(block, *arguments, use_reentrant=kind == "reentrant")
             else:
                 x, context = block(*arguments)
         if self.table:
@@ -117,7 +142,7 @@ class Body(nn.Module):
         for layer in (self.frozen, self.adapter, sometimes, None if rank else self.one_rank):
             x = x if layer is None else x + layer(x)
         x = x + self.field(x) if self.field else x
-        return self.last(x + x @ self.own / 4 if "own weights" in graph else x)
+        return self.last(x + Marked.apply(x, self.own) / 4 if "own weights" in graph else x)
 
 
 class Model(nn.Module):

@@ -84,7 +84,8 @@ class Option:
         choice = self.choice
         parts = choice.liger + (choice.stage == 3) + bool(choice.offload)
         parts += choice.offloaded_checkpoints + choice.tiled_mlp + (choice.merged > 1)
-        price = _PRICE_OF_A_CHANGE * len(choice.numerics) + _PRICE_OF_MORE_PARTS * parts
+        changes = len(choice.numerics) + choice.nf4_base  # four bits lose far more than eight
+        price = _PRICE_OF_A_CHANGE * changes + _PRICE_OF_MORE_PARTS * parts
         return self.speed.seconds * (1 + price)
 
     @cached_property

@@ -27,5 +27,4 @@ def seconds(work: Callable[[], object], device: torch.device, calls: int | None 
 
 
 def _wait(device: torch.device) -> None:
-    if device.type == "xpu":
-        torch.xpu.synchronize(device)
+    torch.get_device_module(device).synchronize(device)

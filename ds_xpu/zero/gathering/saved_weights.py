@@ -3,6 +3,7 @@
 So a block may be released at any time: that can cost another gather, but never a result.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -23,6 +24,14 @@ class _Weight(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
     offset: int
+    is_the_param: bool
+
+
+class _Reading(threading.local):
+    leaves: list[Tensor | None] | None = None  # for each tensor that a custom function reads
+
+
+_reading = _Reading()
 
 
 class SavedWeights:
@@ -63,16 +72,42 @@ class _Hooks:
         whole = block.wholes.get(id(param))
         is_plain = tensor.dtype == param.dtype and not tensor.is_conj()
         if whole is None or not is_plain or not torch._C._is_alias_of(tensor, whole):  # type: ignore[attr-defined]
-            return self._pack(tensor.detach())  # which outlives the parameter's release
+            view = tensor.detach()  # which outlives the parameter's release
+            vars(view).update(vars(tensor))
+            return self._pack(view)
         offset = int(tensor.storage_offset() - whole.storage_offset())
-        return _Weight(param, block, tensor.shape, tensor.stride(), offset)
+        return _Weight(param, block, tensor.shape, tensor.stride(), offset, tensor is param)
 
     def unpack(self, saved: Any) -> Tensor:
-        if type(saved) is not _Weight:
-            return self._unpack(saved)
-        self.owner._fetch(saved.block)
-        whole = saved.param.data
-        return whole.as_strided(saved.shape, saved.strides, whole.storage_offset() + saved.offset)
+        if type(saved) is _Weight:
+            self.owner._fetch(saved.block)
+            whole, leaf = saved.param.data, saved.param if saved.is_the_param else None
+            start = whole.storage_offset() + saved.offset
+            tensor = whole.as_strided(saved.shape, saved.strides, start)
+        else:
+            tensor = self._unpack(saved)
+            leaf = tensor if vars(tensor) else None
+        if _reading.leaves is not None:
+            _reading.leaves.append(leaf)
+        return tensor
+
+
+def as_they_were_saved(read: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+    """Under hooks, autograd makes a new tensor of each. A custom function may need the attributes
+    of the one that it saved, as TRL's loss needs its weight's `ds_status`."""
+    outer, leaves = _reading.leaves, list[Tensor | None]()
+    _reading.leaves = leaves
+    try:
+        tensors = list(read())
+    finally:
+        _reading.leaves = outer
+    places = [at for at, each in enumerate(tensors) if each is not None]
+    for at, leaf in zip(places, leaves, strict=True) if len(places) == len(leaves) else ():
+        if leaf is not None and leaf.requires_grad == tensors[at].requires_grad:
+            tensors[at] = leaf
+        elif leaf is not None:
+            vars(tensors[at]).update(vars(leaf))
+    return tuple(tensors)
 
 
 @contextmanager

@@ -8,6 +8,8 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -46,6 +48,9 @@ def summary(finished, launches_before):
     result = seen | {
         "losses": [entry["loss"] for entry in history if "loss" in entry],
         "held_out": history[-1].get("eval_loss"),
+        "before": history[0].get("eval_loss"),
+        "attention": finished.model.config._attn_implementation,
+        "rows": len(finished.train_dataset),
         "wrapper": type(finished.model_wrapped.optimizer).__name__,
         "kernels": launch_counts() - launches_before,
         "frozen_bytes": sum(getattr(p, "ds_tensor", p).nbytes for p in frozen),
@@ -60,6 +65,9 @@ def run(script, *arguments):
     torch.distributed.barrier()
     if script == "linear":
         return linear.train(*arguments) if arguments else linear.move()
+    if script == "full disk":
+        with patch("shutil.disk_usage", lambda _: SimpleNamespace(free=100_000)):
+            return run(*arguments)
     if torch.distributed.get_rank() and script not in ("full", "lora"):
         return None
     if script == "remove":
@@ -70,7 +78,8 @@ def run(script, *arguments):
             finished = import_module(script).main()
         except SystemExit:
             return errors.getvalue().splitlines()[-1]
-    return summary(finished, launches_before) if finished else printed.getvalue()
+    text = printed.getvalue()
+    return summary(finished, launches_before) | {"printed": text} if finished else text
 
 
 if __name__ == "__main__":

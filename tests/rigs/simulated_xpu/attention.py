@@ -70,6 +70,8 @@ def _flash_backward(grad, query, key, value, output, log_sums, *more, scale=None
 def install(library):
     for key in ("XPU", "AutogradXPU"):
         library.impl("scaled_dot_product_attention", _attention, key)
+    # Forward-mode autograd asks for zeros without memory, which the fallback cannot lend.
+    library.impl("_efficientzerotensor", torch.zeros, "XPU")
     library.impl("_fused_sdp_choice", choose, "XPU")
     library.impl("_scaled_dot_product_flash_attention", _flash, "XPU")
     library.impl("_scaled_dot_product_flash_attention_backward", _flash_backward, "XPU")

@@ -31,6 +31,7 @@ HISTORIES = [
     ({}, {"stage": 2, "offload": "optimizer"}, [("read the masters",), ("on one rank", "hook")]),
     ({}, OFFLOADED, [("freeze",), ("edit gradient", "safe_set"), ("on one rank", "hook")]),
     ({"sometimes": True}, OFFLOADED | {"accumulation": 1}, [("abandoned batch", 0, "engine")]),
+    ({"checkpoints": "offloaded"}, {"stage": 3}, [STEP]),
     ({"unused": True}, OFFLOADED, [STEP, GIVE_UP, ("reload", "whole")]),
     (
         {"twice": True, "checkpoints": "reentrant"},
