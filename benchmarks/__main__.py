@@ -24,7 +24,7 @@ _FAMILIES_OF_FIGURES = (
     "sharding",
     "slow_link",
     "many_ranks",
-    "compression",
+    "numerics",
     "offload",
     "mapping",
     "attention",

@@ -31,4 +31,4 @@ DS_XPU_INLINE void sum_chunk(const Arguments& a) {
   if (item_index() == 0) global<uint32_t>(a.chunk_sums)[work_group_index()] = sum;
 }
 
-DS_XPU_KERNEL(checksum, sum_chunk)
+DS_XPU_KERNEL(checksum_words, sum_chunk)

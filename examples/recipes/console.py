@@ -25,6 +25,8 @@ def quieten() -> None:
     """Hides warnings that ask nothing of the user, and all other bars but those of downloads."""
     for message in _HARMLESS:
         warnings.filterwarnings("ignore", message)
+    pruning = transformers.logging.get_logger("transformers.trainer_utils")
+    pruning.addFilter(lambda record: not record.getMessage().startswith("mtime"))
     datasets.disable_progress_bars()
     shows_downloads = not huggingface_hub.utils.are_progress_bars_disabled()
     transformers.logging.disable_progress_bar()

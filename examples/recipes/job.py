@@ -96,7 +96,7 @@ def prepare(parser: argparse.ArgumentParser, recipe: Recipe) -> Job:
     with _refusing(parser):
         checkpoint = folder.last_checkpoint(options.output_dir, options.resume)
         checkpoint = given.pop("resume_from_checkpoint", checkpoint)
-        model = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
+        model = _config_of(options.model)
         asked = given.pop("chat_template_path", None), given.pop("eos_token", None)
         tokenizer, added = vocabulary.load_tokenizer(options.model, *asked)
         given["max_length"] = packing.length_limit(model, given.get("max_length"))
@@ -130,6 +130,15 @@ def prepare(parser: argparse.ArgumentParser, recipe: Recipe) -> Job:
         wished[f"{CHECKPOINTING}_kwargs"] = {"offload": True}
     config = SFTConfig(**_DEFAULTS | wished | given | chosen)
     return Job(parser, options, config, setup, tokenizer, added, data)
+
+
+def _config_of(model: str) -> Any:
+    try:
+        return AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        cause = "it needs code of its own, which is never run" if "custom code" in cause else cause
+        raise BadInput(f"cannot read the model {model}: {cause}") from None
 
 
 def _read(options: argparse.Namespace, given: dict[str, Any], tokenizer: Any) -> samples.Data:

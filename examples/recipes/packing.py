@@ -23,11 +23,10 @@ def keeps_samples_apart(config: Any) -> bool:
     """Whether tokens meet only in attention, and in one that Transformers lets us choose."""
     model = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     layers = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    has_state = getattr(model, "_is_stateful", True) or layers - {
-        "full_attention",
-        "sliding_attention",
-    }
-    return not has_state and model.is_backend_compatible() and model._supports_sdpa
+    if layers - {"full_attention", "sliding_attention"} or getattr(model, "_is_stateful", False):
+        return False
+    needs = ("attention_backend", "flash_attn", "sdpa")
+    return all(getattr(model, f"_supports_{each}", False) for each in needs)
 
 
 def packed_length(data: Data, limit: int, sequences_in_a_step: int) -> int | None:

@@ -67,7 +67,7 @@ def test_an_install_trains_and_uninstalls_without_a_trace(fresh, checkout, insta
     rank = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1}
     output = fresh.run(fresh.python, *job, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), **rank)
     kernels = ["square_sums_bf16", "square_sums_total", "partition_adam_fp32_bf16"]
-    launches = dict.fromkeys(kernels, 3)
+    launches = dict.fromkeys(kernels, 3) | {"checksum_words": 6}
     assert f"HostAccelerator {launches} from {home}/ds_xpu/runtime/kernels.py" in output
 
     fresh.pip("uninstall", "--yes", "ds_xpu")

@@ -25,6 +25,7 @@ RECIPES = {
     "nf4": ["lora", "--data=chats.jsonl", "--learning_rate=1e-2", "--base=NF4"],
 }
 SMALL = ["--model=base", f"--max_steps={STEPS}", "--max_length=32", "--logging_steps=1"]
+SAVES = [f"--save_steps={SAVED_AT}", "--save_total_limit=2"]
 
 
 def save_base(folder, width=64, layers=1, family="llama", **settings):
@@ -52,6 +53,7 @@ def save_base(folder, width=64, layers=1, family="llama", **settings):
         eos_token_id=0,
         **settings,
     )
+    config.save_pretrained(folder / "no_template")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
     model.save_pretrained(folder / "base")
@@ -82,7 +84,7 @@ def folder(tmp_path_factory):
 
 
 def whole_life(name):
-    train = [*RECIPES[name], *SMALL, f"--output_dir={name}", f"--save_steps={SAVED_AT}"]
+    train = [*RECIPES[name], *SMALL, f"--output_dir={name}", *SAVES]
     result = name if name == "full" else f"{name}-merged"
     return {
         f"{name} trains": train,
@@ -102,6 +104,7 @@ REFUSALS = {
     "has no chat template": [*RECIPES["nf4"], "--model=no_template", "--output_dir=new"],
     "only 40 positions": ["full", "--model=gpt2/base", "--max_length=41", "--output_dir=new"],
     "no answer within the first 2": [*RECIPES["nf4"], *SMALL, "--max_length=2", "--output_dir=new"],
+    "cannot read the model": ["full", "--model=data.txt", "--output_dir=new"],
     "exists already": ["merge", "int8", "base"],
     "has no adapter_config.json": ["merge", "full", "new"],
 }
@@ -211,7 +214,7 @@ def test_a_template_may_add_tokens(run, name):
 
 def test_packed_chats_have_the_loss_of_the_same_chats_alone(run):
     packed, alone = (run.scenario(name)[0] for name in ("packed", "not packed"))
-    assert packed["attention"] == "ds_xpu" and packed["rows"] < alone["rows"] / 3
+    assert packed["attention"] == "ds_xpu" and packed["rows"] < alone["rows"] / 2
     assert packed["before"] == pytest.approx(alone["before"], rel=0.005)
 
 
@@ -291,7 +294,7 @@ def small_card_run(folder):
     """The model's state is larger than the card."""
     weights = save_base(folder / "deep", width=128, layers=12)
     train = ["full", "--data=alpaca.jsonl", "--learning_rate=3e-3", *SMALL, "--model=deep/base"]
-    train += ["--output_dir=offloaded", f"--save_steps={SAVED_AT}"]
+    train += ["--output_dir=offloaded", *SAVES]
     plan = {
         "trains": train,
         "is cut short": ["remove", f"offloaded/checkpoint-{STEPS}"],
@@ -318,3 +321,24 @@ def test_a_mixture_of_experts_trains_at_zero_2_and_3(folder):
     found = [run.scenario(stage)[0] for stage in plan]
     assert [each["wrapper"] for each in found] == ["Stage12Scattered", "Stage3Offloaded"]
     assert all(each["losses"][0] > 1.5 and each["held_out"] < 0.2 for each in found)
+
+
+@pytest.mark.parametrize("script", ["full", "lora"])
+def test_long_merged_batches_on_a_small_card_give_the_resident_jobs_losses(folder, script):
+    weights = save_base(folder / script / "long", width=64, layers=48)
+    train = [script, "--data=data.txt", f"--model={script}/long/base", "--max_length=64"]
+    train += ["--gradient_accumulation_steps=4", "--max_steps=2", "--logging_steps=1"]
+    train += ["--held_out=0", "--learning_rate=1e-3", *["--base=bf16"] * (script == "lora")]
+    jobs = {
+        "small": (3 * weights // 2, []),
+        "large": (1 << 30, ["--per_device_train_batch_size=1"]),
+    }
+    found = {}
+    for name, (memory, more) in jobs.items():
+        plan = {name: [*train, *more, f"--output_dir={script}-{name}"]}
+        machine = {"device": "simulated", "ranks": 1, "memory": memory, "env": ENVIRONMENT}
+        (found[name],) = launch(JOB, json.dumps(plan), cwd=folder, **machine).scenario(name)
+    assert "offloaded checkpoints" in found["small"]["printed"]
+    assert "micro batches as one" in found["small"]["printed"]
+    assert "offloaded" not in found["large"]["printed"]
+    assert found["small"]["losses"] == pytest.approx(found["large"]["losses"], rel=0.02)

@@ -146,7 +146,7 @@ class Job:
         count, weights = self.config["accumulation"], self._weights()
         for _ in range(count):
             self.engine.backward(loss := self._loss())
-            wait_tensor(all_reduce(loss.detach(), "sum", dist.group.WORLD))
+            wait_tensor(all_reduce(loss.detach(), "sum", self.engine.data_parallel_group))
             self.engine.step()
         self._check_step(weights, count)
 

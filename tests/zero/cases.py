@@ -72,3 +72,9 @@ MODELS = [
 # Without reduce_scatter the step is not streamed, and DeepSpeed's own offload runs.
 STOCK_OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "reduce_scatter": False}
 OFFLOADED = _toys("offload", "2:bf16 2:fp16 3:bf16", zero=STOCK_OFFLOAD, **_ACCUMULATED)
+# For the comparison with a DeepSpeed that has no ds_xpu, and so none of our wrappers' faults.
+BESIDE_STOCK = {
+    name: options
+    for name, options in TOYS.items()
+    if options["stage"] and not options.keys() & {"optimizer", "params", "shapes"}
+}

@@ -16,6 +16,7 @@ max_reuse_distance module_granularity_threshold leaf_module round_robin_gradient
 parameter_alignment zero_quantized_weights zero_quantized_gradients load_from_fp32_weights
 gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save
 pipeline_loading_checkpoint override_module_apply legacy_stage1 enable_sanity_checks
+zero_quantized_nontrainable_weights
 """
 # These only tune code of DeepSpeed's that ours replaces, and change no result.
 HARMLESS = """

@@ -42,7 +42,7 @@ def checksum(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 
 def _launch(words: list[Tensor]) -> Tensor:
     device, sizes = words[0].device, list(map(Tensor.numel, words))
-    kernel = kernels.load(device, "checksum", "checksum")
+    kernel = kernels.load(device, "checksum", "checksum_words")
     firsts = list(accumulate(sizes[:-1], initial=0))
     rows = _CPP.Row(words=list(map(Tensor.data_ptr, words)), first=firsts)
     chunks = plan_table(device, chunk_size(device, torch.int16, _PACKS_PER_ITEM), sizes, rows)
@@ -62,7 +62,7 @@ def _fallback(words: list[Tensor]) -> Tensor:
 
 @cases_for("checksum")
 def _cases() -> Iterator[Case]:
-    yield Case("checksum", ["checksum"], _problem)
+    yield Case("checksum", ["checksum_words"], _problem)
 
 
 def _problem(spread: Spread) -> Problem:

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from ds_xpu.ops.quantizer import nf4
 from ds_xpu.ops.quantizer.dequantize import dequantize_into
-from ds_xpu.ops.quantizer.quantize import quantize
 from ds_xpu.zero.section import Format
 
 _INT8_GROUP, _LEAST_INT8_GROUP = 1024, 8
-_ALIGNMENT = 16
+_ALIGNMENT, _VALUES_AT_ONCE = 16, 1 << 24
 BYTES_PER_WEIGHT = {"int8": 1 + 4 / _INT8_GROUP, "nf4": 0.5 + 2 / nf4.BLOCK_SIZE}
 
 
@@ -42,12 +41,18 @@ def format_for(size: int, wanted: Format) -> Format | None:
 
 def encode(values: Tensor, kind: Format) -> Tensor:
     """From a partition on the card."""
-    if kind == "nf4":
-        parts = nf4.encode(values)
-    else:
-        parts = quantize(values, groups=len(values) // math.gcd(len(values), _INT8_GROUP))
+    parts = nf4.encode(values) if kind == "nf4" else _encode_int8(values)
     flat = [part.view(-1).view(torch.uint8) for part in parts]
     return torch.cat([*flat, flat[0].new_zeros(-sum(map(len, flat)) % _ALIGNMENT)])
+
+
+def _encode_int8(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Unlike DeepSpeed's encoder, this gives the same codes again for decoded values."""
+    group, codes, scales = math.gcd(len(values), _INT8_GROUP), [], []
+    for part in values.view(-1, group).split(_VALUES_AT_ONCE // group):
+        scales.append(part.abs().amax(1, keepdim=True).float() / 127)
+        codes.append((part / scales[-1]).nan_to_num_(0).round_().to(torch.int8))
+    return torch.cat(codes), torch.cat(scales)
 
 
 def split(packed: Tensor, size: int, kind: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -73,6 +78,4 @@ def decoded(param: Any, device: torch.device) -> Tensor:
 def rewrite(param: Any, values: Tensor) -> None:
     """Encodes new values in place. They may lack the partition's padding."""
     values = torch.nn.functional.pad(values, (0, param.partition_numel() - len(values)))
-    # DeepSpeed writes every weight back when it saves. Encoding it again could move it each time.
-    if not torch.equal(values, decoded(param, values.device)):
-        param.ds_tensor.ds_xpu_packed.copy_(encode(values, format_of(param)))
+    param.ds_tensor.ds_xpu_packed.copy_(encode(values, format_of(param)))

@@ -108,6 +108,8 @@ def _fragment(stock: Any, engine: Any, param: Any) -> Tensor:
 
 
 def _restore(stock: Any, engine: Any, param: Any, saved: Tensor) -> None:
-    if codes.packed_of(param) is None or not saved.is_floating_point():
+    if codes.packed_of(param) is None:
         return stock(engine, param, saved)
-    codes.rewrite(param, saved.to(current_device(), param.dtype))
+    # DeepSpeed's own class saves codes without their scales, so those come from the loaded base.
+    if saved.is_floating_point():
+        codes.rewrite(param, saved.to(current_device(), param.dtype))

@@ -19,6 +19,7 @@ class _Saved:
         self.on_host = room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         self.device, self.before = tensor.device, before  # the layer's before it, weakly
         self.coming: tuple[Tensor, Any] | None = None  # with its event
+        self.is_read = False
 
 
 class _Offload:
@@ -47,7 +48,10 @@ class _Offload:
             return saved
         (tensor, event), saved.coming = saved.coming or self._fetch(saved), None
         wait(event)
-        if (before := saved.before()) and not before.coming:
+        saved.is_read, before = True, saved.before()
+        while before and before.is_read:  # a layer may have several inputs
+            before = before.before()
+        if before and not before.coming:
             before.coming = self._fetch(before)
         return tensor
 

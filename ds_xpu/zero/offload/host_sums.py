@@ -57,6 +57,5 @@ class HostSums(Sums):
 
     def clear(self) -> None:
         super().clear()
-        self._down.join()
         self._squares.clear()
         self._is_exposed = False

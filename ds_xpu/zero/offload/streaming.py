@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from ds_xpu.ops.optimizers.block_moments import BLOCK_SIZE
@@ -42,7 +41,6 @@ class Streaming:
         """The shard's gradient is one tensor. Any of its tensors may be on the host."""
         master = shard.master
         if is_watched(optimizer):  # the script's hooks get whole tensors, where those are
-            get_accelerator().synchronize()
             update(optimizer, [shard._replace(weight=master)], grad_scale)
             shard.weight.data.copy_(master.data)
             return

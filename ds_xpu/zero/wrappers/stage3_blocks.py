@@ -91,6 +91,7 @@ class Stage3Blocks(Stage3):
     def independent_gradient_partition_epilogue(self) -> None:
         self.parameter_offload.passes.end_backward(reducing=True)
         self._fill_missing_grad_partitions()
+        self.wire.stream.join()  # the script may now read gradients, or run collectives
 
     def _fill_missing_grad_partitions(self) -> None:
         """A block that no rank has used since the last update has gradients of zero."""

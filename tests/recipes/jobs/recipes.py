@@ -1,5 +1,6 @@
 """Runs scripts of examples/recipes. The last argument is a JSON {name: [script, argument, ...]}."""
 
+import gc
 import io
 import json
 import os
@@ -40,6 +41,7 @@ def forget_the_last_job():
     AcceleratorState._reset_state(reset_partial_state=True)
     unset_hf_deepspeed_config()
     os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+    gc.collect()
 
 
 def summary(finished, launches_before):
@@ -86,6 +88,11 @@ if __name__ == "__main__":
     plan = json.loads(sys.argv[-1])
     trainer.DEFAULT_CALLBACKS.append(Watch)
     deepspeed.init_distributed()
-    import_module("ds_xpu.zero.offload.streaming").CHUNK = 1 << 16  # in scale with these models
+    import_module("ds_xpu.zero.offload.streaming").CHUNK = 1 << 14  # in scale with these models
+    import_module("ds_xpu.zero.offload.activations").LEAST_BYTES = 1 << 10
+    import_module("trl.trainer.utils")._CHUNKED_LOGPROB_CHUNK_SIZE = 64
+    import_module("ds_xpu.planner.memory.stand_ins")._TRL_TILE = 4096, 64
+    for name in ("choices", "option", "search"):
+        import_module(f"ds_xpu.planner.plan.{name}").MLP_TILE_TOKENS = 64
     # DeepSpeed collects garbage often, and each pass would walk everything imported so far.
     run_scenarios({name: partial(run, *words) for name, words in plan.items()})

@@ -31,6 +31,9 @@ HISTORIES = [
     ({}, {"stage": 2, "offload": "optimizer"}, [("read the masters",), ("on one rank", "hook")]),
     ({}, OFFLOADED, [("freeze",), ("edit gradient", "safe_set"), ("on one rank", "hook")]),
     ({"sometimes": True}, OFFLOADED | {"accumulation": 1}, [("abandoned batch", 0, "engine")]),
+    ({}, {"stage": 2, "offload": "optimizer", "bucket": 100_000}, [STEP, ("sum the loss",)]),
+    ({}, OFFLOADED | {"persistence": 100_000}, [STEP]),
+    ({}, {"stage": 3}, [("edit gradient", "safe_set")]),
     ({"checkpoints": "offloaded"}, {"stage": 3}, [STEP]),
     ({"unused": True}, OFFLOADED, [STEP, GIVE_UP, ("reload", "whole")]),
     (

@@ -116,8 +116,12 @@ def lying(method, fault, at):
         real(output, *rest).wait()
         calls.append(name)
         if len(calls) == at and dist.get_rank() == dist.get_world_size() - 1:
+            half = target.numel() // 2
             wrong = {
                 "drop": untouched,
+                "cut short": torch.cat([target.view(-1)[:half], untouched.view(-1)[half:]]).view_as(
+                    target
+                ),
                 "stale NaNs": target * math.nan,
                 "repeat": earlier.get(target.shape, target * 2),
                 "garble": target.view(-1).roll(1).view_as(target) + (target.numel() == 1),
