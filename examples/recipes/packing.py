@@ -23,7 +23,7 @@ def keeps_samples_apart(config: Any) -> bool:
     """Whether tokens meet only in attention, and in one that Transformers lets us choose."""
     model = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     layers = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    if layers - {"full_attention", "sliding_attention"} or getattr(model, "_is_stateful", False):
+    if layers - {"full_attention", "sliding_attention"}:
         return False
     needs = ("attention_backend", "flash_attn", "sdpa")
     return all(getattr(model, f"_supports_{each}", False) for each in needs)

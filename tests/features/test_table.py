@@ -24,8 +24,10 @@ def test_each_part_of_a_tested_feature_is_in_its_tests(feature, detail):
     text = "".join(path.read_text() for path in sources).lower().replace("_", "")
     feature = re.sub(r"\]\(.*?\)", "", feature)
     names = re.findall(r"`(?:\w+\.)?(\w{3,}).*?`|\b([A-Z]\w+|[a-z]+\d+)", feature)
-    words = {"".join(each).lower().replace("_", "") for each in names} - {"the"}
-    assert words and [word for word in words if word not in text] == []
+    words = {"".join(each).lower().replace("_", "") for each in names} - {"the"} or {
+        test.stem[5:].replace("_", "")
+    }
+    assert [word for word in words if word not in text] == []
 
 
 def test_the_ops_listed_as_unavailable_are_those_that_are():

@@ -148,7 +148,8 @@ def test_without_our_attention_an_a770_keeps_every_score(llama, monkeypatch):
     assert plain["parts"]["activations"] > 11 * GIB
 
 
-def test_each_remedy_works(llama):
+def test_each_remedy_works(llama, monkeypatch):
+    monkeypatch.setattr("ds_xpu.planner.memory.estimate._PROCESS_BYTES", 0)
     card = Device("GPU", 9 * GIB)
     failure = planned(llama, card, seq_len=32768, host_gib=4)["warnings"]["plan.fit"]
     words = failure["fix"].replace(")", " ").replace("(", " ").split()

@@ -26,7 +26,7 @@ def test_a_sample():
         "mistral": ["attention", "count", "packing"],
         "t5": ["attention", "count"],
         "whisper": ["attention"],
-        "jamba": ["attention", "count"],
+        "jamba": ["count"],
     }
 
 

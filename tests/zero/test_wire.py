@@ -62,7 +62,7 @@ def test_a_collective_that_is_wrong_at_the_start_is_refused(run, method):
         assert ("zero_quantized_gradients" in error) == (method == "all_to_all_single")
 
 
-@pytest.mark.parametrize("fault", ["drop", "repeat", "garble"])
+@pytest.mark.parametrize("fault", ["drop", "cut short", "repeat", "garble"])
 @pytest.mark.parametrize(
     ("method", "stage"),
     [

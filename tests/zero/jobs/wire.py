@@ -193,7 +193,7 @@ run_scenarios(
         **{
             f"{fault} {method} {stage}": partial(faulty_step, stage, method, fault, zero)
             for stage, method, zero in FAULTS
-            for fault in ("drop", "repeat", "garble")
+            for fault in ("drop", "cut short", "repeat", "garble")
         },
         "stale NaNs": partial(faulty_step, 2, "all_gather_single", "stale NaNs"),
     },
