@@ -7,12 +7,14 @@ import torch
 
 from benchmarks import whole_step
 from benchmarks.case import Figures
-from benchmarks.compression import SHAPES
 from benchmarks.engines import config, engine_for
 from benchmarks.isolated import isolated
 from ds_xpu.patches import cuda_scripts
 
 _STEPS = 500
+
+SHAPES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
+SHAPES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 
 
 def added_share(device_name: str) -> float:

@@ -3,26 +3,24 @@
 import copy
 import json
 import tracemalloc
-from importlib import import_module
 
 import pytest
-
-from tests.rigs.tools import REPO
 
 TEXT = "Première ligne\n  indented\n\nSecond paragraph\n"
 TEXT_ROWS = [{"text": "Première ligne\n  indented"}, {"text": "Second paragraph"}]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hé\u2028llo"}]
-NO_TOOLS = {"tools": "[]", "chat_template_kwargs": {}}
-PAIR = {"prompt": CHAT[:1], "completion": CHAT[1:]}
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": CHAT[1]["content"]}]
+PAIR, AS_A_CHAT = {"prompt": CHAT[:1], "completion": CHAT[1:]}, {"messages": CHAT, "options": {}}
+ALPACA = {"instruction": "Hi", "input": "", "output": CHAT[1]["content"]}
 # A record, and the sample that it gives.
 LAYOUTS = [
     ({"text": "2026-01-02"},) * 2,
     ({"prompt": "Two", "completion": " three"},) * 2,
-    ({"messages": CHAT}, {"messages": CHAT} | NO_TOOLS),
-    (PAIR, PAIR | NO_TOOLS),
-    ({"conversations": SHAREGPT}, {"messages": CHAT} | NO_TOOLS),
-    ({"instruction": "Hi", "input": "", "output": CHAT[1]["content"]}, PAIR | NO_TOOLS),
+    *(
+        (each, AS_A_CHAT)
+        for each in ({"messages": CHAT}, PAIR, {"conversations": SHAREGPT}, ALPACA)
+    ),
+    (ALPACA | {"text": f"### Instruction: Hi ### Response: {ALPACA['output']}"}, AS_A_CHAT),
 ]
 AS_SAVED = {
     "clean": lambda text: text,
@@ -34,19 +32,15 @@ AS_SAVED = {
 }
 
 
-@pytest.fixture
-def samples(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(REPO / "examples" / "recipes")
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / ".cache")
-    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    return import_module("samples")
+def listed(found):
+    return [json.loads(each["sample"]) for each in found if not each["flaw"]]
 
 
 @pytest.fixture
 def read(samples, tmp_path):
     def write_and_read(content, name, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(samples.read_samples(str(tmp_path / name), **options))
+        return listed(samples.read_samples(str(tmp_path / name), **options))
 
     return write_and_read
 
@@ -96,16 +90,17 @@ def test_tools_and_their_calls_are_kept(samples, tmp_path, form):
         records[0] = record('{"day": "2026-01-02"}')
         records[1]["messages"][1]["content"] = None
         path.write_text("\n".join(map(json.dumps, records)))
-    found = list(samples.read_samples(str(path)))
+    found = listed(samples.read_samples(str(path)))
     assert [each["messages"] for each in found] == [each["messages"] for each in wanted]
-    assert json.loads(found[0]["tools"]) == [{"name": "f"}]
+    assert found[0]["options"]["tools"] == [{"name": "f"}]
 
 
 def test_a_folder_gives_its_training_split(samples, tmp_path):
     (folder := tmp_path / "data").mkdir()
     for name in ("train-1.jsonl", "train-0.jsonl", "test.jsonl", "README.md"):
         (folder / name).write_text(json.dumps({"text": name}))
-    assert list(samples.read_samples(str(folder))["text"]) == ["train-0.jsonl", "train-1.jsonl"]
+    found = listed(samples.read_samples(str(folder)))
+    assert [each["text"] for each in found] == ["train-0.jsonl", "train-1.jsonl"]
 
 
 def test_a_name_goes_to_the_hub(samples, monkeypatch):
@@ -115,7 +110,7 @@ def test_a_name_goes_to_the_hub(samples, monkeypatch):
         samples.read_samples("someone/chats")
     hub = {"someone/chats": datasets.Dataset.from_list([{"conversations": SHAREGPT}])}
     monkeypatch.setattr(datasets, "load_dataset", lambda name, split: hub[name])
-    assert samples.read_samples("someone/chats")[0]["messages"] == CHAT
+    assert listed(samples.read_samples("someone/chats")) == [AS_A_CHAT]
 
 
 def test_a_json_array_is_never_in_memory_whole(samples, tmp_path):
@@ -129,7 +124,7 @@ def test_a_json_array_is_never_in_memory_whole(samples, tmp_path):
 
 def test_names_and_roles_may_have_any_case(read):
     line = '{" Messages": [{"Role": "User ", "CONTENT": "Hi"}]}'
-    assert read(line, "data.jsonl") == [{"messages": CHAT[:1]} | NO_TOOLS]
+    assert read(line, "data.jsonl") == [{"messages": CHAT[:1], "options": {}}]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +140,17 @@ def test_names_and_roles_may_have_any_case(read):
         ('{"messages": "a"}', "a list of messages"),
         ('{"messages": [{"from": "human"}]}', 'needs "role" and "content"'),
         (json.dumps({"prompt": CHAT, "completion": "a"}), "both text or both messages"),
-        (json.dumps([LAYOUTS[1][0], PAIR]), "record 2: .* as a chat, but .* as plain text"),
+        (json.dumps([LAYOUTS[1][0], PAIR]), "record 2: it is a chat, but the first is a pair"),
+        ('{"text": "Why?", "answer": "So."}', '"answer" is not part of "text"'),
+        ('{"prompt": "Add", "input": "1 2", "completion": "3"}', '"input" is not part of'),
+        (json.dumps(ALPACA | {"input": "a", "text": "b"}), "not clear which of"),
+        (json.dumps({"messages": [CHAT[1] | {"weight": 0.5}]}), "must be 1 or 0, not 0.5"),
+        (json.dumps({"messages": [CHAT[0] | {"content": [{"type": "image"}]}]}), "not text"),
+        (
+            json.dumps([ALPACA | {"output": ""}] * 9 + [ALPACA] * 91),
+            "9 of 100 records are unusable",
+        ),
+        (json.dumps([{"question": "a"}] * 101), "record 100: it needs the columns"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(samples, read, content, message):
@@ -159,7 +164,7 @@ def test_a_row_with_an_unquoted_comma_is_refused(samples, read):
 
 
 def test_the_default_text_repeats_nothing(samples):
-    texts = list(samples.read_samples(None)["text"])
+    texts = samples.read_samples(None)["sample"][:]
     assert len(set(texts)) == len(texts) > 1000
 
 
@@ -172,3 +177,23 @@ def test_a_space_after_a_comma_is_text_unless_the_header_has_one_too(read):
 def test_a_role_as_typed_is_the_usual_one(read, role):
     record = {"messages": [CHAT[0] | {"role": role}, CHAT[1]]}
     assert read(json.dumps(record), "chat.jsonl")[0]["messages"] == CHAT
+
+
+@pytest.mark.parametrize("saved", AS_SAVED)
+def test_excels_line_and_markdowns_fences_are_no_part_of_the_data(read, saved):
+    rows = [{"prompt": "a,b", "completion": "c"}]
+    for name, text in {
+        "excel.csv": "sep=|\nprompt|completion\na,b|c",
+        "fenced.csv": '```csv\nprompt,completion\n"a,b","c"\n```\n',
+        "fenced.jsonl": f"```json\n{json.dumps(rows[0])}\n```\n",
+        "fenced.txt": f"```\n{json.dumps(rows, indent=2)}\n```",
+    }.items():
+        if saved != "trailing spaces" or not name.endswith(".csv"):  # there they are a cell's
+            assert read(AS_SAVED[saved](text), name) == rows, name
+
+
+def test_a_text_column_beside_an_instruction_is_its_input(read):
+    (sample,) = read(
+        json.dumps({"instruction": "Answer.", "text": "Why?", "output": "So."}), "a.json"
+    )
+    assert [each["content"] for each in sample["messages"]] == ["Answer.\n\nWhy?", "So."]
