@@ -16,6 +16,7 @@ from unittest.mock import patch
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import fused_adam
+from deepspeed.runtime.zero.weight_quantizer import ZeROWeightQuantizer
 from transformers import TrainerCallback, trainer
 
 from benchmarks import engines
@@ -75,6 +76,7 @@ def _use_ours_on_cuda() -> None:
     import_module("benchmarks.nvidia")
     engines.apply_patches()
     fused_adam.FusedAdamBuilder = builder_class("FusedAdamBuilder")
+    ZeROWeightQuantizer.backend_module = import_module("ds_xpu.op_builder.quantizer")
     hold_to_xpu()
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from ds_xpu.planner.config.job import Device, Job
 from ds_xpu.zero import section
 
-OFFLOADS = (None, "optimizer", "optimizer and weights")
+OFFLOADS = (None, "optimizer", "weights", "optimizer and weights")
+_OPTIMIZER, _WEIGHTS, _BOTH = OFFLOADS[1:]
 _CARD_BYTES_FOR_EACH_BUCKET_ELEMENT = 256  # so a bucket takes under 1% of the card
 _LARGEST_BUCKET = 500_000_000
 _BUCKETS_OF_WHOLE_WEIGHTS = 4
@@ -62,6 +63,10 @@ class Choice:
         return [change for change, is_made in changes.items() if is_made]
 
     @property
+    def offloads_weights(self) -> bool:
+        return self.offload in (_WEIGHTS, _BOTH)
+
+    @property
     def intricacy(self) -> tuple[int, ...]:
         """Of choices that are as fast, the plainest comes first."""
         return (
@@ -111,15 +116,17 @@ class Choice:
                 "stage3_gather_16bit_weights_on_model_save": True,
             }
         base = "int8" if self.int8_base else "nf4" if self.nf4_base else None
-        if base or self.offload == OFFLOADS[2]:  # one block must come while another is in use
+        if base or self.offloads_weights:  # one block must come while another is in use
             most_live = request.device.memory // _CARD_BYTES_FOR_EACH_STREAMED_ELEMENT
             zero["stage3_max_live_parameters"] = rounded(min(most_live, 2 * _LARGEST_BUCKET))
             zero["stage3_max_reuse_distance"] = 0
         ours: dict[str, Any] = {"mlp_tile_tokens": MLP_TILE_TOKENS} if self.tiled_mlp else {}
         if base:
             zero["zero_quantized_nontrainable_weights"], ours["frozen_base"] = True, base
-        for place in ("offload_optimizer", "offload_param")[: OFFLOADS.index(self.offload)]:
-            zero[place] = {"device": "cpu"}
+        if self.offload in (_OPTIMIZER, _BOTH):
+            zero["offload_optimizer"] = {"device": "cpu"}
+        if self.offloads_weights:
+            zero["offload_param"] = {"device": "cpu"}
         if self.compressed:
             zero["zero_quantized_gradients"] = zero["zero_quantized_weights"] = True
         return {
@@ -153,10 +160,10 @@ def _layouts(gpus: int, is_lora: bool) -> Iterator[dict[str, Any]]:
     if gpus == 1:  # with more, stage 1 does the same work in less memory
         yield {"stage": 0}
     narrowing = [False] if is_lora else [False, True]  # adapters' state is too small to matter
-    places = [(1, None), (2, None), (3, None), (3, OFFLOADS[2])]
-    places += [] if is_lora else [(2, OFFLOADS[1]), (3, OFFLOADS[1])]
+    places = [(1, None), (2, None), (3, None), (3, _BOTH)]
+    places += [(3, _WEIGHTS)] if is_lora else [(2, _OPTIMIZER), (3, _OPTIMIZER)]
     for (stage, offload), masters, moments in product(places, narrowing, narrowing):
         yield {"stage": stage, "bf16_masters": masters, "moments_8bit": moments, "offload": offload}
     if is_lora:
-        for base, offload in product(("int8_base", "nf4_base"), (None, OFFLOADS[2])):
+        for base, offload in product(("int8_base", "nf4_base"), (None, _WEIGHTS, _BOTH)):
             yield {"stage": 3, base: True, "offload": offload}

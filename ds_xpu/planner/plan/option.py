@@ -15,7 +15,6 @@ from ds_xpu.planner.memory.estimate import (
 from ds_xpu.planner.memory.trace import Model
 from ds_xpu.planner.plan.choices import (
     MLP_TILE_TOKENS,
-    OFFLOADS,
     Choice,
     Request,
     rounded,
@@ -52,7 +51,7 @@ class Option:
         trainable = sum(sizes[place] for place in self.timeline.trainable)
         self.config = choice.config(request, trainable, model.hidden_size or 0)
         self._read_config()
-        if choice.lora_rank and choice.offload == OFFLOADS[2]:  # what fits stays on the card
+        if choice.lora_rank and choice.offloads_weights:  # what fits stays on the card
             peak = estimate(self.timeline, self.settings, request.device.memory).peak
             if (room := USABLE_SHARE * request.device.memory - peak) > 0:
                 self.config.setdefault(section.NAME, {})["frozen_bytes_on_card"] = rounded(room)

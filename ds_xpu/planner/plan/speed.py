@@ -8,7 +8,7 @@ from ds_xpu.zero.footprint.timeline import Timeline
 from ds_xpu.zero.footprint.traffic import traffic
 
 MATMUL_SHARE = 0.75  # of the passes' time; the rest goes to norms, activations and the loss
-_SECONDS_FOR_A_LAUNCH = 15e-6  # the host's, which bounds small models and short batches
+_SECONDS_FOR_A_LAUNCH = 30e-6  # the host's, which bounds small models and short batches
 
 
 class Speed(NamedTuple):

@@ -16,6 +16,7 @@ from ds_xpu.zero.section import Format
 _INT8_GROUP, _LEAST_INT8_GROUP = 1024, 8
 _ALIGNMENT, _VALUES_AT_ONCE = 16, 1 << 24
 BYTES_PER_WEIGHT = {"int8": 1 + 4 / _INT8_GROUP, "nf4": 0.5 + 2 / nf4.BLOCK_SIZE}
+DECODERS = {"int8": dequantize_into, "nf4": nf4.decode_into}
 
 
 def packed_of(param: Any) -> Tensor | None:
@@ -65,8 +66,7 @@ def split(packed: Tensor, size: int, kind: Format, dtype: torch.dtype) -> tuple[
 
 
 def decode_into(row: Tensor, packed: Tensor, kind: Format) -> Tensor:
-    decode = nf4.decode_into if kind == "nf4" else dequantize_into
-    return decode(row, *split(packed, len(row), kind, row.dtype))
+    return DECODERS[kind](row, *split(packed, len(row), kind, row.dtype))
 
 
 def decoded(param: Any, device: torch.device) -> Tensor:

@@ -11,6 +11,7 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus, free_param
 from torch import Tensor
 
+from ds_xpu.zero import offloads_to, stock_step_asked_for
 from ds_xpu.zero.frozen import codes
 from ds_xpu.zero.frozen.store import Store, is_served
 from ds_xpu.zero.step.norm import current_device
@@ -35,11 +36,14 @@ def _around(stock: Any, ours: Any) -> Any:
 
 def _start(stock: Any, init: Any, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(stock).bind(init, *args, **kwargs).arguments
-    init.ds_xpu_store = None
+    init.ds_xpu_store, is_offloaded = None, False
     if source := given.get("config") or given.get("config_dict_or_path"):
         config = DeepSpeedConfig(source, given.get("mpu"))
         init.ds_xpu_store = Store(config) if is_served(config) else None
+        is_offloaded = offloads_to(config.zero_config.offload_param) == "cpu"
     stock(init, *args, **kwargs)
+    if is_offloaded and not stock_step_asked_for():
+        init.pin_memory = False  # the wrapper pins each weight, and torch would keep its own copy
 
 
 def _after_module(stock: Any, init: Any, module: Any) -> None:

@@ -146,10 +146,11 @@ class Block:
         return self._wire.ranks == 1 and ours.device == param.device and ours.dtype == param.dtype
 
     def _room_for(self, param: Any) -> Tensor:
-        """With a row for each rank."""
+        """With a row for each rank, if there are several."""
         if self._is_whole_already(param):
             return param.ds_tensor.data
-        shape = self._wire.ranks, param.ds_tensor.ds_numel
+        ranks, size = self._wire.ranks, param.ds_tensor.ds_numel
+        shape = (ranks, size) if ranks > 1 else (size,)
         return torch.empty(shape, dtype=param.dtype, device=self._wire.device)
 
     def _gather(self, rows: dict[int, Tensor], quantized: bool) -> None:
@@ -159,7 +160,7 @@ class Block:
         if wire.ranks == 1:
             for param in self._plain:
                 if not self._is_whole_already(param):
-                    transfer(rows[id(param)][0], param.ds_tensor.data)
+                    transfer(rows[id(param)], param.ds_tensor.data)
             return
         gather = wire.gather_codes if quantized else wire.gather
         for index, cuts in enumerate(self._buckets):
@@ -168,11 +169,14 @@ class Block:
             gather(hash((self.number, index)), pieces, outputs)
 
     def _gather_codes(self, name: int, param: Any, rows: Tensor) -> None:
-        everyone = on_device(param.ds_tensor.ds_xpu_packed, self._wire.device)[None]
+        ours, kind = param.ds_tensor, codes.format_of(param)
+        packed = on_device(ours.ds_xpu_packed, self._wire.device)
         if self._wire.ranks > 1:
-            ours = everyone[0].view(torch.int32)
-            words = ours.new_empty(self._wire.ranks, len(ours))
-            self._wire.gather(name, [ours], [words])
-            everyone = words.view(torch.uint8)
-        for row, packed in zip(rows, everyone, strict=True):
-            codes.decode_into(row, packed, codes.format_of(param))
+            words = packed.new_empty(self._wire.ranks, len(packed) // 4, dtype=torch.int32)
+            self._wire.gather(name, [packed.view(torch.int32)], [words])
+            for row, theirs in zip(rows, words.view(torch.uint8), strict=True):
+                codes.decode_into(row, theirs, kind)
+        elif packed is ours.ds_xpu_packed:
+            codes.DECODERS[kind](rows, ours, ours.ds_quant_scale)
+        else:
+            codes.decode_into(rows, packed, kind)

@@ -47,7 +47,8 @@ class ByBlock(upstream.StockGathering):
             torch.nn.functional.linear = torch._C._nn.linear
         limits = Limits.of(self._zero_config)
         found = list(find_blocks(self.module, limits.most_live, lambda param: param.ds_numel))
-        largest = max(param.ds_numel for param in self.module.parameters())
+        self._params = list(self.module.parameters())  # a large model is slow to walk
+        largest = max(param.ds_numel for param in self._params)
         bucket = bucket_size(self._zero_config.allgather_bucket_size, largest)
         # Not by `ds_persist`, which `zero.Init` may have set under another threshold.
         persistent = set(self.persistent_parameters)
@@ -98,6 +99,8 @@ class ByBlock(upstream.StockGathering):
             enter, leave = (
                 never_compiled(partial(each, passes, site)) for each in (_enter, _leave)
             )
+            if type(owner) is torch.nn.Linear:
+                enter, leave = (partial(_unless_inside, passes, site, f) for f in (enter, leave))
             self.forward_hooks += [
                 owner.register_forward_pre_hook(enter, prepend=True),
                 owner.register_forward_hook(leave, always_call=True),
@@ -122,7 +125,7 @@ class ByBlock(upstream.StockGathering):
     def partition_all_parameters(self) -> None:
         self.passes.abandon()
         self.pool.release_all()
-        for param in self.module.parameters():
+        for param in self._params:
             if getattr(param, "ds_status", None) is AVAILABLE and not is_held_by_script(param):
                 param.partition()  # DeepSpeed gathered it
 
@@ -154,3 +157,9 @@ def _enter(passes: Passes, site: Site, module: Any, _inputs: Any) -> None:
 
 def _leave(passes: Passes, site: Site, _module: Any, _inputs: Any, output: Any) -> None:
     passes.leave(site, output)
+
+
+def _unless_inside(passes: Passes, site: Site, hook: Any, *arguments: Any) -> None:
+    """A layer has many `Linear` parts, whose weights autograd fetches by itself if it must."""
+    if torch.compiler.is_compiling() or not passes.is_inside_a_layer(site):
+        hook(*arguments)

@@ -91,6 +91,13 @@ class Passes:
         for param in vars(module).get("_external_params", {}).values():
             self.touch(param)
 
+    def is_inside_a_layer(self, site: Site) -> bool:
+        """Whether another module's frame, or the backward pass, holds what this one looks up."""
+        if not self._stack:
+            return all(block in self._active for block in site.blocks)
+        top, frame = self._stack[-1]
+        return top is not site and not frame.site.is_outer
+
     def touch(self, param: Any) -> None:
         """Any code has looked up this parameter."""
         block = self._block_of.get(id(param))
@@ -103,7 +110,9 @@ class Passes:
             ):
                 self._hold(frame, block)
         elif self._pool.schedule.current in _BACKWARD and torch._C._current_graph_task_id() != -1:
-            self._fetch(block)
+            is_held = block in self._active or block is self._pool.persistent
+            if param.ds_status is not AVAILABLE or not is_held:
+                self._fetch(block)
 
     def leave(self, site: Site, output: Any) -> None:
         if not self._stack or self._stack[-1][0] is not site:  # a hook before ours has raised
