@@ -98,7 +98,7 @@ def main(name: str, base: str, output: str) -> None:
     engines.join_alone()
     sys.path.insert(0, str(_RECIPES))
     trainer.DEFAULT_CALLBACKS.append(watch := _Watch(run.saves))  # type: ignore[arg-type]
-    sys.argv = [run.script, f"--model={base}", f"--output_dir={output}/out", *run.options]
+    sys.argv = [run.script, f"--model={base}", f"--output_dir={output}/out"]
     sys.argv += [f"--max_length={run.tokens}", f"--gradient_accumulation_steps={run.accumulation}"]
     sys.argv += [f"--max_steps={run.steps}", "--held_out=0.005", "--save_strategy=no"]
     with (

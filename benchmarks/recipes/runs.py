@@ -10,14 +10,13 @@ class Run(NamedTuple):
     base: str
     tokens: int
     accumulation: int = 1
-    options: tuple[str, ...] = ()
     steps: int = 4
     saves: bool = True  # its result, and evaluates
 
 
 RUNS = {
     "8B LoRA": Run("lora", "8B", 2048, steps=8),
-    "70B LoRA": Run("lora", "70B", 4096, options=("--base=nf4",)),
+    "70B LoRA": Run("lora", "70B", 4096, steps=3),
     "8B full, 8 micro batches": Run("full", "8B", 2048, 8, saves=False),
     "8B full, long": Run("full", "8B", 32768, steps=3),
     "8B LoRA, long": Run("lora", "8B", 32768, steps=3),

@@ -92,9 +92,7 @@ class Job:
     def start(self, seed=None, **more):
         """With no seed, on the model that is there."""
         config = settings(self.config) | more
-        mixes = self.stage == 3 and (
-            has_our_collectives(self.config) or self.config["offload"] not in ("parameters", "both")
-        )
+        mixes = self.stage == 3 and self.config["offload"] not in ("parameters", "both")
         partitions = self.stage == 3 and self.config["zero.Init"]
         if self.spec["adapter"] and mixes and not partitions:
             config.setdefault("data_types", {})["keep_in_fp32_modules"] = ["adapter"]

@@ -28,6 +28,7 @@ from ds_xpu.zero.footprint.timeline import Timeline, Workload
 # A choice must be faster by these shares to be worth each change to the numerics, and each of
 # Liger-Kernel, ZeRO-3, an offload, tiles and merged batches, whose own costs the rates do not show.
 _PRICE_OF_A_CHANGE, _PRICE_OF_MORE_PARTS = 0.15, 0.05
+_GAPS_OF_ACTIVATIONS, _GAPS_OF_A_WEIGHT = 0.25, 1.5
 
 
 class Option:
@@ -51,11 +52,10 @@ class Option:
         trainable = sum(sizes[place] for place in self.timeline.trainable)
         self.config = choice.config(request, trainable, model.hidden_size or 0)
         self._read_config()
-        if choice.lora_rank and choice.offloads_weights:  # what fits stays on the card
-            peak = estimate(self.timeline, self.settings, request.device.memory).peak
-            if (room := USABLE_SHARE * request.device.memory - peak) > 0:
-                self.config.setdefault(section.NAME, {})["frozen_bytes_on_card"] = rounded(room)
-                self._read_config()
+        streams_a_base = choice.lora_rank and choice.offloads_weights
+        if streams_a_base and (room := self._room(estimate(self.timeline, self.settings))) > 0:
+            self.config.setdefault(section.NAME, {})["frozen_bytes_on_card"] = rounded(room)
+            self._read_config()
 
     def _read_config(self) -> None:
         """As `config` reads it, so that the two commands cannot disagree."""
@@ -63,6 +63,14 @@ class Option:
         parsed.settle_batch(self._request.gpus)
         self.settings = settings_of(parsed, self._request.gpus)
         self.state = State(self.timeline, self.settings)
+
+    def _room(self, found: Estimate) -> float:
+        """What is left of the card. Streamed weights come and go between the activations, so they
+        leave wider gaps in torch's allocator than other jobs do."""
+        largest = max(self.timeline.sizes) * self.settings.passes.weight
+        gaps = max(_GAPS_OF_ACTIVATIONS * found.parts.activations, _GAPS_OF_A_WEIGHT * largest)
+        usable = USABLE_SHARE * self._request.device.memory
+        return usable - found.peak - gaps * self.choice.offloads_weights
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -108,7 +116,7 @@ class Option:
         device = self._request.device
         return (
             self.state_fits
-            and self.estimate.peak <= USABLE_SHARE * device.memory
+            and self._room(self.estimate) >= 0
             and self.estimate.largest_allocation <= (device.allocation_cap or device.memory)
         )
 

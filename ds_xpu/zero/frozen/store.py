@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ds_xpu import notices, settings
 from ds_xpu.ops.core.checks import FLOAT_NAMES
 from ds_xpu.zero import offloads_to, stock_step_asked_for
+from ds_xpu.zero.allocator import make_room_for_a_lasting_tensor
 from ds_xpu.zero.frozen import codes
 from ds_xpu.zero.offload.pinned import PinnedMemory
 from ds_xpu.zero.section import Format, encodes_frozen, section_of
@@ -57,6 +58,8 @@ class Store:
         if self._offloads and len(packed) > self._room_on_card:
             packed = self._pinned.copy_of(packed)
         else:
+            make_room_for_a_lasting_tensor()
+            packed = packed.clone()
             self._room_on_card -= len(packed)
         partition, scales = codes.split(packed, len(values), kind, param.dtype)
         _set_partition(param, partition, len(values), ds_quant_scale=scales, ds_xpu_packed=packed)

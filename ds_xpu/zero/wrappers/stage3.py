@@ -14,6 +14,7 @@ from deepspeed.runtime.zero.utils import get_norm_dtype
 from torch import Tensor
 
 from ds_xpu.zero import upstream
+from ds_xpu.zero.allocator import make_room_for_a_lasting_tensor
 from ds_xpu.zero.changes.edits import adopt
 from ds_xpu.zero.eight_bit.fragments import decoded, names_moment
 from ds_xpu.zero.route import Route
@@ -28,6 +29,7 @@ class Stage3(Wrapper, upstream.StockStage3):
         # ZeRO-3 alone keeps the square in fp64, where the device has that.
         self._norm_limit = math.inf if self._norm_dtype == torch.float64 else norm.FP32_NORM_LIMIT
         self._lent_moments: dict[str, Tensor] | None = None
+        make_room_for_a_lasting_tensor()
         super().__init__(engine, route, *args, **kwargs)
 
     # Gradients. DeepSpeed cannot set those of a parameter whose size the ranks do not divide.
@@ -65,6 +67,8 @@ class Stage3(Wrapper, upstream.StockStage3):
         scale = norm.grad_scale(scaled_norm, self.loss_scale, self.clip_grad)
         with timed(self.timers, OPTIMIZER_STEP_TIMER):
             self.zero_grad()
+            if not self.optimizer.state:  # the moments are made now
+                make_room_for_a_lasting_tensor()
             for index in range(len(self.fp16_groups)):
                 self._update_sub_group(index, scale)
         # This takes milliseconds of host time, so it is done while the device runs the update.

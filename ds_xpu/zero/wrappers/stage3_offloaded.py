@@ -8,6 +8,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from ds_xpu.zero import offloads_to
+from ds_xpu.zero.allocator import make_room_for_a_lasting_tensor
 from ds_xpu.zero.frozen import codes
 from ds_xpu.zero.offload.host_sums import HostSums
 from ds_xpu.zero.offload.pinned import PinnedMemory, check_fits, give_back_freed_memory
@@ -95,6 +96,7 @@ class Stage3Offloaded(Stage3Blocks):
         return super()._sum_of(param)
 
     def _allocate_sums(self) -> None:
+        make_room_for_a_lasting_tensor()
         by_id = self._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
         for params, master in zip(self.fp16_groups, self.fp32_partitioned_groups_flat, strict=True):
             dtype = self._grad_accumulation_dtype(params[0])

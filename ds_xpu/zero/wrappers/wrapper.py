@@ -211,7 +211,8 @@ class Wrapper(_Base):
     def state_dict(self) -> Any:
         self._refuse_if_retired()
         self.adopt_edits_now()
-        return super().state_dict()
+        with torch.no_grad():  # or its slices of the masters could not be copied
+            return super().state_dict()
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.discard_gradients()
