@@ -21,7 +21,7 @@ from transformers import TrainerCallback, trainer
 
 from benchmarks import engines
 from benchmarks.attention import hold_to_xpu
-from benchmarks.recipes.runs import CAP_GIB, RAM_GIB, RUNS
+from benchmarks.recipes.runs import CAP_GIB, RAM_GIB, RUNS, Run
 from ds_xpu.op_builder.catalog import builder_class
 from ds_xpu.planner.config.job import Device, device
 from ds_xpu.report.probes import rates
@@ -35,8 +35,8 @@ class _Trained(Exception):
 
 
 class _Watch(TrainerCallback):
-    def __init__(self, saves: bool) -> None:
-        self._saves, self._start, self._most_ram = saves, time.perf_counter(), 0
+    def __init__(self, run: Run) -> None:
+        self._run, self._start, self._most_ram = run, time.perf_counter(), 0
         self._times: list[float] = []
         threading.Thread(target=self._follow_ram, daemon=True).start()
 
@@ -51,16 +51,21 @@ class _Watch(TrainerCallback):
         self._loading = time.perf_counter() - self._start
         print(f"Loaded: {self.figures()}", flush=True)
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._start = time.perf_counter()
+    def on_step_begin(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:
+        self._start, self._seen = time.perf_counter(), state.num_input_tokens_seen
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:
         torch.accelerator.synchronize()
-        self._times.append(time.perf_counter() - self._start)
-        print(f"A step took {self._times[-1]:.3f} s: {self.figures()}", flush=True)
+        seconds, tokens = (
+            time.perf_counter() - self._start,
+            state.num_input_tokens_seen - self._seen,
+        )
+        if tokens == self._run.tokens * self._run.accumulation:  # packing leaves some short rows
+            self._times.append(seconds)
+        print(f"{tokens} tokens took {seconds:.3f} s: {self.figures()}", flush=True)
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        if not self._saves:
+        if not self._run.saves:
             raise _Trained
 
     def figures(self) -> dict[str, float]:
@@ -97,7 +102,7 @@ def main(name: str, base: str, output: str) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1")
     engines.join_alone()
     sys.path.insert(0, str(_RECIPES))
-    trainer.DEFAULT_CALLBACKS.append(watch := _Watch(run.saves))  # type: ignore[arg-type]
+    trainer.DEFAULT_CALLBACKS.append(watch := _Watch(run))  # type: ignore[arg-type]
     sys.argv = [run.script, f"--model={base}", f"--output_dir={output}/out"]
     sys.argv += [f"--max_length={run.tokens}", f"--gradient_accumulation_steps={run.accumulation}"]
     sys.argv += [f"--max_steps={run.steps}", "--held_out=0.005", "--save_strategy=no"]

@@ -18,7 +18,7 @@ from ds_xpu.zero.wire.buckets import bucket_size
 # The rest is for the driver, oneCCL and the gaps in torch's allocator, which are not estimated.
 USABLE_SHARE = 0.85
 USABLE_HOST_SHARE = 0.92  # the rest is for the system
-_PROCESS_BYTES = 3 << 30  # of each rank's Python, libraries and data
+_PROCESS_BYTES = 2 << 30  # of each rank's Python, libraries and data
 
 
 class Peak(NamedTuple):
