@@ -3,7 +3,7 @@
 Every interpreter imports this module at start, through the .pth file, so it loads nothing eagerly.
 """
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 TYPE_CHECKING = False  # type checkers take it for typing's, which is slow to import
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import Any
 
 from samples import Data
 from sources import BadInput
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 _USUAL_LENGTH = 2048
 _LEAST_STEPS = 500  # in an epoch: packing a short file would leave too few to learn from
@@ -23,7 +23,8 @@ def keeps_samples_apart(config: Any) -> bool:
     """Whether tokens meet only in attention, and in one that Transformers lets us choose."""
     model = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     layers = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    if layers - {"full_attention", "sliding_attention"}:
+    is_an_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING  # RoBERTa's positions start at 2
+    if is_an_encoder or layers - {"full_attention", "sliding_attention"}:
         return False
     needs = ("attention_backend", "flash_attn", "sdpa")
     return all(getattr(model, f"_supports_{each}", False) for each in needs)

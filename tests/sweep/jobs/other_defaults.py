@@ -21,27 +21,29 @@ sys.path.append(str(REPO / "examples/recipes"))
 from packing import keeps_samples_apart
 
 
-def gradients(subject, model, least_scores):
-    model.zero_grad()
+def gradients(subject, least_scores=1 << 60, device="xpu", trains=False):
+    model = subject.copy().to(device).train(trains)
     with patch.object(routing, "LEAST_SCORES", least_scores):
-        subject.loss(model, 0, "xpu").backward()
+        subject.loss(model, 0, device).backward()
     return torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
 
 
 def attention(subject):
     """With every call ours, against torch's math path. None if the model makes no such call."""
     try:
-        model = subject.copy().to("xpu").eval()
-        theirs = gradients(subject, model, 1 << 60)
+        theirs = gradients(subject)
     except Exception:  # it does not run on the simulated device, or only trains with dropout
         return None
     with patch.object(routing, "attend", wraps=routing.attend) as ours:
-        error = (gradients(subject, model, 0) - theirs).norm() / theirs.norm()
-        if not ours.called:
-            return None
-        if not gradients(subject, model.train(), 0).isfinite().all():
-            return "wrong: the gradients with dropout are not finite"
-    return "right" if error < 1e-3 else f"wrong: the gradients are off by {error:.2g}"
+        error = (gradients(subject, 0) - theirs).norm() / theirs.norm()
+    if not ours.called:
+        return None
+    if not gradients(subject, 0, trains=True).isfinite().all():
+        return "wrong: the gradients with dropout are not finite"
+    # A ReLU can magnify one rounding, and then torch's own flash kernel is as far off.
+    of_flash = (gradients(subject, device="cpu") - theirs.cpu()).norm() / theirs.norm().cpu()
+    is_right = error.cpu() < max(1e-3, 2 * of_flash)
+    return "right" if is_right else f"wrong: the gradients are off by {error:.2g}"
 
 
 @torch.no_grad()
