@@ -88,7 +88,7 @@ def one_way(kind: str, way: str) -> dict[str, float]:
         f"{n} tokens in {d}": partial(_layer, device, n, d) for n in (8192, 32768) for d in (8, 1)
     }
     jobs["1.24B, padded"] = partial(_padded_llama, device)
-    found = {}
+    found: dict[str, float] = {}
     with sdpa_kernel(
         WAYS[way] or [_FLASH, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     ):

@@ -51,10 +51,10 @@ class _Watch(TrainerCallback):
         self._loading = time.perf_counter() - self._start
         print(f"Loaded: {self.figures()}", flush=True)
 
-    def on_step_begin(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self._start, self._seen = time.perf_counter(), state.num_input_tokens_seen
 
-    def on_step_end(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         torch.accelerator.synchronize()
         seconds, tokens = (
             time.perf_counter() - self._start,

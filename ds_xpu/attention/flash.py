@@ -67,7 +67,7 @@ def has_kernel(device: torch.device, dtype: torch.dtype, channels: int) -> bool:
         return False
     with torch.inference_mode(False), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         probe = torch.empty(1, 2, 128, channels, dtype=dtype, device=device)
-        return torch._fused_sdp_choice(probe, probe, probe) == int(SDPBackend.FLASH_ATTENTION)
+        return torch._fused_sdp_choice(probe, probe, probe) == SDPBackend.FLASH_ATTENTION.value
 
 
 def forward(call: Call, pieces: list[Piece]) -> tuple[Tensor, Tensor]:
@@ -111,7 +111,8 @@ def _dense(tensor: Tensor) -> Tensor:
 
 def _pieces(spans: Tensor) -> Iterator[Piece]:
     for index, rows in enumerate(spans.tolist()):
-        sequences, piece = slice(index, index + 1) if len(spans) > 1 else slice(None), None
+        sequences = slice(index, index + 1) if len(spans) > 1 else slice(None)
+        piece: Any = None
         for query, (first, last) in enumerate(rows):
             growth = last - first - piece.keys if piece and piece.first_key == first else None
             if piece and growth == 0 and not piece.is_causal:

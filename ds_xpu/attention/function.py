@@ -104,7 +104,8 @@ def _by_autograd(grad: Tensor, *arguments: Any) -> list[Any]:
     is_differentiated = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
         # Views, since one tensor may be the query and the key.
-        query, key, value, mask = inputs = [t if t is None else t.view_as(t) for t in tensors]
+        inputs: list[Any] = [t if t is None else t.view_as(t) for t in tensors]
+        query, key, value, mask = inputs
         key, value = (t.repeat_interleave(query.size(1) // t.size(1), 1) for t in (key, value))
         logits = query.float() @ key.float().mT * scale
         if mask is None or mask.dtype == torch.int32:

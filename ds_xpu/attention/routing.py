@@ -36,10 +36,8 @@ def install(key: str = "XPU") -> None:
 
 
 def _attention(stock: Callable[..., Tensor], keys: Any, *arguments: Any, **options: Any) -> Tensor:
-    query, key, value, mask, dropout, is_causal = (
-        *arguments,
-        *(None, 0.0, False)[len(arguments) - 3 :],
-    )
+    defaults: list[Any] = [None, 0.0, False]
+    query, key, value, mask, dropout, is_causal = [*arguments, *defaults[len(arguments) - 3 :]]
     with ExitStack() as undo:
         if not torch.backends.cuda.math_sdp_enabled() and settings.flag("DS_XPU_MAP_CUDA"):
             # The script forces a kernel that CUDA has for these inputs, and an XPU may not.
@@ -63,7 +61,7 @@ def _would_take_math(arguments: tuple[Any, ...], options: dict[str, Any]) -> boo
         with _disable_current_modes():
             arguments = tuple(map(_stand_in, arguments))
             return _would_take_math(arguments, options)
-    return torch._fused_sdp_choice(*arguments, **options) == int(SDPBackend.MATH)
+    return torch._fused_sdp_choice(*arguments, **options) == SDPBackend.MATH.value
 
 
 def _stand_in(value: Any) -> Any:

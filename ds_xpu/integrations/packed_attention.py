@@ -39,7 +39,10 @@ def _mask(**given: Any) -> Tensor | None:
         }
         if by_position:
             these = {"cache_position": given["cache_position"][start : start + rows]}
-        whole = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        whole: dict[str, Any] = {
+            "allow_is_causal_skip": False,
+            "allow_is_bidirectional_skip": False,
+        }
         return sdpa_mask(**given | these | whole)
 
     spans, is_whole_mask = summarize(map(part, range(0, queries, rows)))

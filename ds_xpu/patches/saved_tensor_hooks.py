@@ -33,7 +33,7 @@ def _keep_saved_parameters() -> None:
         ours = sys.modules.get(_OURS)
         return ours.as_they_were_saved(partial(stock, context)) if ours else stock(context)
 
-    BackwardCFunction.saved_tensors = property(saved_tensors)  # type: ignore[attr-defined]
+    BackwardCFunction.saved_tensors = property(saved_tensors)  # type: ignore[assignment]
 
 
 PARAMETERS = Patch(

@@ -1,5 +1,6 @@
 """What a run shows: a few lines from rank 0, and one progress bar."""
 
+import logging
 import shlex
 import time
 import warnings
@@ -25,7 +26,7 @@ def quieten() -> None:
     """Hides warnings that ask nothing of the user, and all other bars but those of downloads."""
     for message in _HARMLESS:
         warnings.filterwarnings("ignore", message)
-    pruning = transformers.logging.get_logger("transformers.trainer_utils")
+    pruning = logging.getLogger("transformers.trainer_utils")
     pruning.addFilter(lambda record: not record.getMessage().startswith("mtime"))
     datasets.disable_progress_bars()
     shows_downloads = not huggingface_hub.utils.are_progress_bars_disabled()
@@ -60,7 +61,7 @@ class Progress(transformers.TrainerCallback):
             self._bar = tqdm(**steps, bar_format=_BAR, disable=hidden, mininterval=1)
             self._start = time.monotonic(), state.num_input_tokens_seen
 
-    def on_step_end(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         rate = (state.num_input_tokens_seen - self._start[1]) / (time.monotonic() - self._start[0])
         self._bar.set_postfix_str(f"{self._loss}{rate:,.0f} tokens/s", refresh=False)
         self._bar.update()

@@ -4,11 +4,26 @@ python generate.py tuned "What is a closure?"
 """
 
 import argparse
+import sys
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 from vocabulary import TUNED_ON_CHATS
+
+_SHARE_FOR_WEIGHTS = 0.9  # of the card's memory
+
+
+def device_for(model: Any) -> str:
+    if not torch.xpu.is_available():
+        return "cpu"
+    if (
+        model.get_memory_footprint()
+        < _SHARE_FOR_WEIGHTS * torch.xpu.get_device_properties().total_memory
+    ):
+        return "xpu"
+    print("The model is too large for the XPU, so it runs on the CPU.", file=sys.stderr)
+    return "cpu"
 
 
 def main() -> None:
@@ -19,7 +34,7 @@ def main() -> None:
         "--chat", action=argparse.BooleanOptionalAction, help="default: as it was tuned"
     )
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
-    parser.add_argument("--device", default="xpu" if torch.xpu.is_available() else "cpu")
+    parser.add_argument("--device", help="default: the XPU, if the model fits it")
     options = parser.parse_args()
 
     logging.disable_progress_bar()
@@ -35,8 +50,9 @@ def main() -> None:
     else:
         inputs = tokenizer(options.prompt, return_tensors="pt")
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-    (tokens,) = model.to(options.device).generate(
-        **inputs.to(options.device), max_new_tokens=options.tokens, do_sample=False
+    device = options.device or device_for(model)
+    (tokens,) = model.to(device).generate(
+        **inputs.to(device), max_new_tokens=options.tokens, do_sample=False
     )
     print(tokenizer.decode(tokens[inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import console
@@ -26,7 +26,7 @@ from trl import SFTConfig, SFTTrainer
 
 from ds_xpu.planner.memory.tracer import CHECKPOINTING
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "bf16": True,
     "num_train_epochs": 1,
     "per_device_eval_batch_size": 1,
@@ -58,7 +58,9 @@ class Job:
     def run(self, model: Any, trainer_class: type, **extras: Any) -> SFTTrainer:
         last_token = self.data.train[0]["input_ids"][-1]
         is_a_stop = last_token in self.tokenizer.added_tokens_decoder
-        vocabulary.fit_model(model, self.tokenizer, last_token if is_a_stop else None)
+        vocabulary.set_stops(model, self.tokenizer, last_token if is_a_stop else None)
+        if self.added_tokens:
+            vocabulary.make_room(model, len(self.tokenizer))
         output = folder.Folder(self.options.output_dir, self.setup)
         output.trainer = trainer = trainer_class(
             model,
@@ -105,18 +107,21 @@ def prepare(parser: argparse.ArgumentParser, recipe: Recipe) -> Job:
         console.say(data.summary)
 
         resumed = folder.setup_of(checkpoint) if checkpoint else None
-        batch = _batch(given, data, model, may_pack=resumed.may_pack if resumed else True)
+        may_pack = resumed.may_pack if resumed else True
+        batch = _batch(given, data, model, may_pack)
         if path := given.pop("deepspeed", None):
-            setup = Setup(recipe.adapt(read_config(path)), f"{path}, as asked.")
+            setup = Setup(recipe.adapt(read_config(path)), f"{path}, as asked.", may_pack=may_pack)
+        elif resumed:
+            setup = replace(resumed, config=recipe.adapt(resumed.config))
         else:
-            setup = resumed or _on_rank_0(plan, recipe, options.model, batch, bool(added))
+            setup = _on_rank_0(plan, recipe, options.model, batch, bool(added))
         if batch.accumulation % setup.merged:
             raise BadInput(f"--gradient_accumulation_steps must be a multiple of {setup.merged}")
     packed = f", packed to {given['max_length']:,} tokens" if given["packing"] else ""
     sequences = batch.sequences * batch.accumulation * torch.distributed.get_world_size()
     console.say(f"Training with {setup.reason}\nSequences in a step: {sequences}{packed}.")
 
-    chosen = {
+    chosen: dict[str, Any] = {
         "output_dir": str(options.output_dir),
         "resume_from_checkpoint": checkpoint,
         "deepspeed": json.loads(json.dumps(setup.config)),  # Trainer fills it in
@@ -124,7 +129,7 @@ def prepare(parser: argparse.ArgumentParser, recipe: Recipe) -> Job:
         "per_device_train_batch_size": batch.sequences * setup.merged,
         "gradient_accumulation_steps": batch.accumulation // setup.merged,
     }
-    wished = {"learning_rate": recipe.learning_rate}
+    wished: dict[str, Any] = {"learning_rate": recipe.learning_rate}
     wished["eval_on_start"] = bool(data.held_out) and not checkpoint
     if setup.offloads_checkpoints:
         wished[f"{CHECKPOINTING}_kwargs"] = {"offload": True}
@@ -164,10 +169,8 @@ def _read(options: argparse.Namespace, given: dict[str, Any], tokenizer: Any) ->
 def _batch(given: dict[str, Any], data: samples.Data, model: Any, may_pack: bool) -> Batch:
     """Settles `packing` and `max_length` in `given` too."""
     sequences = given.get("per_device_train_batch_size", 1)
-    accumulation, can_pack = (
-        given.get("gradient_accumulation_steps", 1),
-        packing.keeps_samples_apart(model),
-    )
+    accumulation = given.get("gradient_accumulation_steps", 1)
+    can_pack = packing.keeps_samples_apart(model)
     if "packing" not in given:
         in_a_step = sequences * accumulation * torch.distributed.get_world_size()
         length = packing.packed_length(data, given["max_length"], in_a_step)

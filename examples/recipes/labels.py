@@ -51,7 +51,9 @@ class Labeller:
 
     def _plain(self, sample: Row) -> Text:
         prompt, end = sample.get("prompt", ""), self.tokenizer.eos_token
-        whole = prompt + sample.get("text", sample.get("completion")).removesuffix(end) + end
+        whole = (
+            prompt + sample["text" if "text" in sample else "completion"].removesuffix(end) + end
+        )
         return Text(whole, [(len(prompt), len(whole))])
 
     def _tokens(self, text: Text, is_chat: bool) -> tuple[list[int], list[int]]:

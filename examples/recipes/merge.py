@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel, load_peft_weights
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, logging
-from vocabulary import fit_model
+from vocabulary import make_room, set_stops
 
 
 def main() -> None:
@@ -29,7 +29,12 @@ def main() -> None:
     name: Any = options.model or PeftConfig.from_pretrained(options.adapter).base_model_name_or_path
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     tokenizer = AutoTokenizer.from_pretrained(options.adapter)
-    fit_model(base, tokenizer)
+    # Adapters hold the whole embedding if a chat template added tokens to it.
+    saved = load_peft_weights(str(options.adapter), device="cpu")
+    make_room(
+        base, max((len(each) for key, each in saved.items() if "lora_" not in key), default=0)
+    )
+    set_stops(base, tokenizer)
     if (options.adapter / "generation_config.json").exists():
         base.generation_config = GenerationConfig.from_pretrained(options.adapter)
     model = PeftModel.from_pretrained(base, options.adapter, torch_device="cpu").merge_and_unload()

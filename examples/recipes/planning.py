@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from deepspeed.accelerator import get_accelerator
+from sources import BadInput
 
 from ds_xpu.commands.findings import UsageError, gib
 from ds_xpu.hardware import ram
@@ -50,8 +51,13 @@ class Batch(NamedTuple):
     checkpointing: bool
 
 
-def read_config(path: str | Path) -> dict[str, Any]:
-    return json.loads(Path(path).read_text(encoding="utf-8-sig"))
+def read_config(source: str | Path) -> dict[str, Any]:
+    """From a file, or from its text, which Trainer takes too."""
+    try:
+        is_text = str(source).lstrip().startswith("{")
+        return json.loads(str(source) if is_text else Path(source).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot read the config {source}: {error}") from None
 
 
 def this_card() -> Device:
@@ -76,11 +82,13 @@ def plan(recipe: Recipe, name: str, batch: Batch, trains_embeddings: bool) -> Se
 
     def allows(choice: Choice) -> bool:
         is_as_asked = (choice.checkpointing, choice.liger) == (batch.checkpointing, recipe.liger)
-        return choice.stage >= 2 and is_as_asked and recipe.allows(choice)
+        return (
+            choice.stage >= 2 and is_as_asked and bool(model.stored_bits or recipe.allows(choice))
+        )
 
     try:
-        request = Request(job, card, *batch[:3], batch.may_merge, allows)
-        if not (found := ranked(request, Model(name, trains_embeddings))):
+        model = Model(name, trains_embeddings)
+        if not (found := ranked(Request(job, card, *batch[:3], batch.may_merge, allows), model)):
             raise UsageError("the planner has no choice for these options")
     except UsageError as error:
         config = recipe.adapt(read_config(Path(__file__).with_name(recipe.leanest_config)))

@@ -30,10 +30,13 @@ def load_tokenizer(model: str, template: str | None, eos_token: str | None) -> t
     return tokenizer, added
 
 
-def fit_model(model: Any, tokenizer: Any, last_token: int | None = None) -> None:
+def make_room(model: Any, tokens: int) -> None:
+    if tokens > model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(tokens, mean_resizing=False)
+
+
+def set_stops(model: Any, tokenizer: Any, last_token: int | None = None) -> None:
     """Generation will stop at the tokenizer's end of text, and at a template's `last_token`."""
-    if len(tokenizer) > model.config.get_text_config().vocab_size:
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     stops = model.generation_config.eos_token_id
     stops = [tokenizer.eos_token_id, last_token, *(stops if isinstance(stops, list) else [stops])]
     model.generation_config.eos_token_id = [at for at in dict.fromkeys(stops) if at is not None]

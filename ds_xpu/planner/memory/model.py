@@ -83,7 +83,7 @@ def _offline() -> Any:
 
 def _check_whole(model: Any, config: Any) -> None:
     """A family's language model may be only a part of it, such as Whisper's decoder."""
-    named = [getattr(transformers, name, None) for name in config.architectures or ()]
+    named: list[Any] = [getattr(transformers, name, None) for name in config.architectures or ()]
     bases = transformers.MODEL_MAPPING.get(type(config), ())
     for other in [*named, *(bases if isinstance(bases, tuple | list) else [bases])]:
         is_a_model = isinstance(other, type) and issubclass(other, transformers.PreTrainedModel)

@@ -148,7 +148,7 @@ def rounded(size: float) -> int:
     return int(size) - int(size) % 10 ** max(len(str(int(size))) - 2, 0)
 
 
-def all_choices(request: Request, passes: list[dict[str, bool]]) -> list[Choice]:
+def all_choices(request: Request, passes: list[dict[str, Any]]) -> list[Choice]:
     """Each layout, with each way to run the passes."""
     rank = request.job.lora_rank
     layouts = _layouts(request.gpus, bool(rank))

@@ -70,7 +70,9 @@ class Store:
 
     def settle(self, model: nn.Module) -> None:
         """Now that it is known what trains. Parameters without a partition get theirs later."""
-        owned = [(each, param) for each in model.modules() for param in each.parameters(False)]
+        owned: list[tuple[Any, Any]] = [
+            (each, param) for each in model.modules() for param in each.parameters(False)
+        ]
         self._room_on_card -= codes.bytes_on_card(model)
         for module, param in owned:
             if not self.suits(param):
