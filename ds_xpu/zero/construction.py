@@ -20,7 +20,7 @@ from ds_xpu.optim import AdamW8bit
 from ds_xpu.zero import ADAMW_8BIT, SWITCH, offloads, scope, stock_step_asked_for, tiled_mlp
 from ds_xpu.zero.changes.earlier_engines import take_over
 from ds_xpu.zero.changes.freezing import Freezing
-from ds_xpu.zero.frozen.store import Store, is_served
+from ds_xpu.zero.frozen.placement import Placement, can_hold_codes, is_served
 from ds_xpu.zero.route import Route, route_of_engine, why_stock_offload
 from ds_xpu.zero.section import section_of
 from ds_xpu.zero.step import choice, groups
@@ -56,8 +56,10 @@ _VARIANTS: dict[Any, Any] = {
 def prepare_model(engine: Any) -> None:
     """Does what the config asks of the model itself."""
     section = section_of(engine._config)
+    if scope.every_job and can_hold_codes(engine._config):
+        Placement(engine._config).adopt_deepspeeds_codes(engine.module)
     if scope.every_job and is_served(engine._config):
-        Store(engine._config).settle(engine.module)
+        Placement(engine._config).finish(engine.module)
     else:
         refuse_nf4(engine, f"the job has hpZ or NVMe, or {SWITCH} is off")
     if section.mlp_tile_tokens:

@@ -20,7 +20,14 @@ OURS = [name for name, case in CASES.items() if not case.bitsandbytes]
     scope="module", params=[2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3, 4))]
 )
 def run(request):
-    return launch(JOB, *OURS, device="xpu", ranks=request.param)
+    return launch(
+        JOB,
+        *OURS,
+        "without an optimizer",
+        "encoded by DeepSpeed",
+        device="xpu",
+        ranks=request.param,
+    )
 
 
 @pytest.mark.slow
@@ -49,3 +56,12 @@ def test_the_base_is_held_as_the_config_asks(run, name):
             assert ROOM / 2 < found["bytes on the card"] <= room
         else:
             assert bool(found["bytes on the card"]) != bool(case.offloads)
+
+
+def test_an_engine_without_an_optimizer_decodes_too(run):
+    for ours, plain in run.scenario("without an optimizer"):
+        assert ours != plain and ours == pytest.approx(plain, rel=0.01)
+
+
+def test_codes_that_deepspeed_made_are_gathered_rightly(run):
+    assert all(0 < error < 0.02 for error in run.scenario("encoded by DeepSpeed"))

@@ -84,8 +84,8 @@ def test_autotp_and_autoep_agree_with_the_stock_step(name, ranks):
 def test_the_stock_offload_step_takes_the_kernels_norm(name, ranks):
     for result in ranks:
         assert_same(result)
-        assert all(kernel.startswith("square_sums") for kernel in result["kernels"])
-        assert result["kernels"]
+        assert all(kernel.startswith(("square_sums", "checksum")) for kernel in result["kernels"])
+        assert launches(result["kernels"], "square_sums")
 
 
 @each_run("fp64 copies, ZeRO-2", "fp64 copies, ZeRO-3")

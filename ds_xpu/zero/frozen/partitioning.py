@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ds_xpu.zero import offloads_to, stock_step_asked_for
 from ds_xpu.zero.frozen import codes
-from ds_xpu.zero.frozen.store import Store, is_served
+from ds_xpu.zero.frozen.placement import Placement, is_served
 from ds_xpu.zero.step.norm import current_device
 
 
@@ -36,10 +36,10 @@ def _around(stock: Any, ours: Any) -> Any:
 
 def _start(stock: Any, init: Any, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(stock).bind(init, *args, **kwargs).arguments
-    init.ds_xpu_store, is_offloaded = None, False
+    init.ds_xpu_placement, is_offloaded = None, False
     if source := given.get("config") or given.get("config_dict_or_path"):
         config = DeepSpeedConfig(source, given.get("mpu"))
-        init.ds_xpu_store = Store(config) if is_served(config) else None
+        init.ds_xpu_placement = Placement(config) if is_served(config) else None
         is_offloaded = offloads_to(config.zero_config.offload_param) == "cpu"
     stock(init, *args, **kwargs)
     if is_offloaded and not stock_step_asked_for():
@@ -47,14 +47,14 @@ def _start(stock: Any, init: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _after_module(stock: Any, init: Any, module: Any) -> None:
-    store = init.ds_xpu_store
-    for param in module.parameters(recurse=False) if store else ():
-        if store.suits(param) and not hasattr(param, "ds_id"):
+    placement = init.ds_xpu_placement
+    for param in module.parameters(recurse=False) if placement else ():
+        if placement.suits(param) and not hasattr(param, "ds_id"):
             # A script may yet resize the delicate ones, or train a copy of them.
-            if store.is_delicate(module, param) or not store.section.frozen_base:
+            if placement.is_delicate(module, param) or not placement.section.frozen_base:
                 param.ds_xpu_may_wait = param.requires_grad
             else:
-                param.requires_grad, param.ds_xpu_format = False, store.section.frozen_base
+                param.requires_grad, param.ds_xpu_format = False, placement.section.frozen_base
     stock(init, module)
 
 
@@ -66,19 +66,19 @@ def _partition(
     has_been_updated: bool = False,
     **more: Any,
 ) -> None:
-    store, is_whole = init.ds_xpu_store, param.ds_status is ZeroParamStatus.AVAILABLE
+    placement, is_whole = init.ds_xpu_placement, param.ds_status is ZeroParamStatus.AVAILABLE
     if is_whole and has_been_updated and codes.packed_of(param) is not None:
         codes.rewrite(param, _own_part(init, param))
         return free_param(param)
-    if store:
+    if placement:
         init.quantized_nontrainable_weights = False
-        if is_whole and param.ds_tensor is None and store.suits(param):
+        if is_whole and param.ds_tensor is None and placement.suits(param):
             values, param.ds_numel_aligned = _own_part(init, param), init._aligned_size(param)
             kind = getattr(param, "ds_xpu_format", "int8")
-            if not param.requires_grad and store.keep_as_codes(param, values, kind):
+            if not param.requires_grad and placement.keep_as_codes(param, values, kind):
                 return free_param(param)
             if has_been_updated := vars(param).pop("ds_xpu_may_wait", False):
-                store.let_wait(param, len(values))
+                placement.let_wait(param, len(values))
     stock(init, param, buffer, has_been_updated, **more)
 
 

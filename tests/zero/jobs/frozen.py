@@ -14,7 +14,7 @@ from deepspeed.runtime.zero import GatheredParameters
 from transformers.integrations import HfDeepSpeedConfig
 
 from ds_xpu.runtime.kernels import launch_counts
-from ds_xpu.zero.frozen import store
+from ds_xpu.zero.frozen import placement
 from ds_xpu.zero.offload import activations
 from tests.rigs.worker import run_scenarios
 from tests.training.jobs.start import start_distributed
@@ -41,6 +41,7 @@ def config_of(case):
     adam = {"lr": LR, "betas": [0.0, 0.0], "eps": 1.0, "weight_decay": 0.0}
     zero = {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 100}
     zero["zero_quantized_nontrainable_weights"] = case.format is not None
+    zero |= case.zero
     return {
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": True},
@@ -159,12 +160,47 @@ def scenario(name, case):
     }
 
 
+def without_an_optimizer():
+    """As Trainer evaluates. DeepSpeed's own gathering then decodes."""
+    config = config_of(case := CASES["int8, streamed"])
+    del config["optimizer"]
+    plain, partitioning = saved_base(case.family), HfDeepSpeedConfig(config)
+    engine = deepspeed.initialize(model=load(case).requires_grad_(False), config=config)[0]
+    del partitioning
+    with torch.no_grad():
+        return [float(loss_of(each, 0, 0)) for each in (engine, plain)]
+
+
+def encoded_by_deepspeed():
+    """Which `zero.Init` does when its own argument asks for it."""
+    config = config_of(CASES["bf16, streamed"])
+    del config["zero_optimization"]["offload_param"]
+
+    class Layer(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(96, 64)
+            self.weight = torch.nn.Parameter(values.to(device), requires_grad=False)
+            self.bias = torch.nn.Parameter(torch.zeros(64))
+
+    device = deepspeed.get_accelerator().current_device_name()
+    values = torch.randn(64, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with deepspeed.zero.Init(zero_quantized_nontrainable_weights=True, dtype=torch.bfloat16):
+        layer = Layer()
+    assert layer.weight.ds_tensor.dtype == torch.int8
+    engine = deepspeed.initialize(model=layer, config=config)[0]
+    found = engine(torch.eye(96, dtype=torch.bfloat16, device=device)).detach().cpu().T
+    engine.destroy()
+    return distance({"weight": found}, {"weight": values})
+
+
 def all_equal(found, wanted):
     return all(torch.equal(found[name], value) for name, value in wanted.items())
 
 
 start_distributed()
 transformers.logging.disable_progress_bar()
-activations.LEAST_BYTES = store.LEAST_FOR_A_FILE = 1 << 10  # in scale with these models
-cases = {name: CASES[name] for name in sys.argv[1:] or CASES}
-run_scenarios({n: partial(scenario, n, copy.deepcopy(c)) for n, c in cases.items()}, True)
+activations.LEAST_BYTES = placement.LEAST_FOR_A_FILE = 1 << 10  # in scale with these models
+scenarios = {name: partial(scenario, name, copy.deepcopy(case)) for name, case in CASES.items()}
+scenarios["without an optimizer"] = without_an_optimizer
+scenarios["encoded by DeepSpeed"] = encoded_by_deepspeed
+run_scenarios({name: scenarios[name] for name in sys.argv[1:]}, checks_streams=True)

@@ -25,12 +25,16 @@ LEAST_FOR_A_FILE = 1 << 20  # elements
 
 def is_served(config: Any) -> bool:
     """Or else DeepSpeed encodes the frozen weights itself, if it is asked to."""
+    return encodes_frozen(config) and can_hold_codes(config)
+
+
+def can_hold_codes(config: Any) -> bool:
     zero = config.zero_config
     is_plain = zero.zero_hpz_partition_size == 1 and offloads_to(zero.offload_param) != "nvme"
-    return encodes_frozen(config) and is_plain and not stock_step_asked_for()
+    return zero.stage == 3 and is_plain and not stock_step_asked_for()
 
 
-class Store:
+class Placement:
     def __init__(self, config: Any) -> None:
         self.section = section_of(config)
         self._pinned = PinnedMemory(config.zero_config)
@@ -68,7 +72,17 @@ class Store:
     def let_wait(self, param: Any, size: int) -> None:
         _set_partition(param, _in_a_file(size, param.dtype), size, ds_xpu_waits=True)
 
-    def settle(self, model: nn.Module) -> None:
+    def adopt_deepspeeds_codes(self, model: nn.Module) -> None:
+        """`zero.Init` makes those if it is asked by its argument, and not by a config."""
+        for param in model.parameters():
+            theirs: Any = getattr(param, "ds_tensor", None)
+            if hasattr(theirs, "ds_quant_scale") and codes.packed_of(param) is None:
+                scales = theirs.ds_quant_scale.view(-1, 1)
+                values = (theirs.view(len(scales), -1) * scales).view(-1).to(param.dtype)
+                if not self.keep_as_codes(param, values, "int8"):
+                    _set_partition(param, values, len(values))
+
+    def finish(self, model: nn.Module) -> None:
         """Now that it is known what trains. Parameters without a partition get theirs later."""
         owned: list[tuple[Any, Any]] = [
             (each, param) for each in model.modules() for param in each.parameters(False)
@@ -80,9 +94,9 @@ class Store:
             kind = "int8" if self.is_delicate(module, param) else self.section.frozen_base or "int8"
             param.ds_xpu_format = kind
             if getattr(param, "ds_tensor", None) is not None:
-                self._settle(param, kind)
+                self._place(param, kind)
 
-    def _settle(self, param: Any, kind: Format) -> None:
+    def _place(self, param: Any, kind: Format) -> None:
         values, device = param.ds_tensor, self._pinned.device
         if codes.packed_of(param) is not None:
             if not param.requires_grad:
