@@ -12,7 +12,7 @@ ON_MAX = [
     *ON_BOTH,
     *("torchs_own_samples", "error_beside_flash", "a_mask_is_examined_once_until_it_changes"),
     *("memory_grows_with_the_tokens", "dropout", "checkpoints", "autocast", "compiled"),
-    *("what_only_torch_serves", "transformers_packing"),
+    *("what_only_torch_serves", "under_a_dispatch_mode", "transformers_packing"),
 ]
 
 

@@ -80,7 +80,10 @@ def test_every_device_trains_on_its_own_samples_in_bf16(device, launcher, scenar
     ("scenario", "kernels"),
     [
         ("trainer_adamw", ["adam_bf16_stochastic"]),
-        ("trainer_zero2", ["partition_adam_fp32_bf16", "square_sums_bf16", "square_sums_total"]),
+        (
+            "trainer_zero2",
+            ["checksum_words", "partition_adam_fp32_bf16", "square_sums_bf16", "square_sums_total"],
+        ),
     ],
 )
 def test_trainer_steps_on_the_sycl_kernel(device, scenario, kernels):

@@ -52,6 +52,7 @@ def a_traceback(file, error, prefix=""):
         ("aurora-empty-cache-leak", "out-of-resources", "empty_cache()"),
         ("aurora-usm-pointer", "usm-pointer", "unset PYTORCH_ALLOC_CONF"),
         ("ipex-799-hard-coded-cuda", "cuda", "Write xpu for cuda"),
+        ("ipex-llm-13324-engine", "onednn-engine", "causes: An integrated GPU beside"),
         ("llm-scaler-594-ipc-handle", "ipc-handle", "CCL_SYCL_ALLTOALL_TMP_BUF=1"),
         ("llvm-22834-bare-segfault", "crash", "gdb"),
         ("mace-1046-nccl-backend", "nccl", "xccl"),
@@ -59,11 +60,13 @@ def a_traceback(file, error, prefix=""):
         ("neg-xft-134-cpu-job-ccl-warn", "crash", "on the CPU does not need it"),
         ("oneccl-190-unknown-memory-type", "unknown-memory-type", "CCL_ALLTOALLV=naive"),
         ("oneccl-217-pidfd", "pidfd", "--cap-add SYS_PTRACE"),
+        ("peft-2450-empty-adapter", "saved-partitioned", "Save it again"),
         ("pytorch-147226-conda-glibcxx", "old-libstdcxx", "libstdcxx-ng"),
         ("pytorch-179891-properties-segfault", "crash", "libze1 libze-intel-gpu1"),
         ("pytorch-187277-graph-synchronize", "crash", "current_stream().synchronize()"),
         ("pytorch-189811-free-memory-native", "free-memory-query", "--upgrade torch"),
         ("triton-2548-ze-api-header", "level-zero-headers", "libze-dev"),
+        ("trl-1971-size-zero", "partitioned-weight", "outside its module"),
         ("xpu-ops-1328-no-backend-for-xpu", "no-xpu-backend", "xccl"),
         ("xpu-ops-1956-gpu-segfault-one-device", "engine-reset", "ZE_SERIALIZE=2"),
         ("xpu-ops-3155-device-lost-is-oom", "device-lost", "memory is full"),
@@ -74,6 +77,11 @@ def test_public_report(name, check_id, words, capsys):
     main(["explain", str(LOGS / f"{name}.log")])
     assert words in capsys.readouterr().out
     assert ids((LOGS / f"{name}.log").read_text())[0][0] == f"log.{check_id}"
+
+
+def test_an_error_whose_next_line_is_known_is_not_also_called_unknown():
+    log = (LOGS / "peft-2450-empty-adapter.log").read_text()
+    assert ids(log) == [("log.saved-partitioned", "fail")]
 
 
 @pytest.mark.parametrize("thread", LATER_REPORTS)

@@ -282,3 +282,39 @@ def test_every_plan_trains_within_its_card(tmp_path, ranks):
     for name, case in cases.items():
         assert all(0 < loss < math.inf for rank in run.scenario(name) for loss in rank["losses"])
         assert peaks.worst_peak(run, name) <= case["room"], name
+
+
+def test_a_model_that_is_more_than_its_decoder_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="of this whisper model's"):
+        planned(peaks.save_model(tmp_path, "whisper"), device("b580"))
+
+
+def test_a_small_model_keeps_its_numerics_and_gets_no_deprecated_option(tmp_path):
+    from transformers import HfArgumentParser, TrainingArguments
+
+    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 6}
+    model = peaks.save_model(tmp_path, "llama", **sizes, num_attention_heads=6, vocab_size=32000)
+    result = planned(model, device("b580"))
+    assert result["warnings"] == {} and result["checkpoint_bytes"] == 16 * result["parameters"]
+    words = launch.trainer_arguments(result["best"], result, "ds_config.json")
+    assert HfArgumentParser(TrainingArguments).parse_args(words).gradient_checkpointing is None
+
+
+def test_micro_batches_are_merged_only_where_the_card_would_wait(llama_8b):
+    from ds_xpu.planner.plan.search import ranked
+
+    def best(card, may_merge):
+        request = Request(Job(host_ram=62 * GIB, data="given"), card, 2048, 1, 8, may_merge)
+        return next(each for each in ranked(request, peaks.opened(llama_8b)) if each.fits)
+
+    merged, as_asked = best(device("b580"), True), best(device("b580"), False)
+    assert merged.choice.merged > 1 == as_asked.choice.merged
+    assert merged.config["gradient_accumulation_steps"] * merged.choice.merged == 8
+    assert merged.tokens_per_second > 1.3 * as_asked.tokens_per_second
+    assert best(device("max1550")._replace(memory=200 * GIB), True).choice.merged == 1
+
+
+def test_32768_tokens_take_offloaded_checkpoints_and_tiles(llama_8b):
+    result = planned(llama_8b, device("b580"), 32768, host_gib=62, data="given")
+    assert result["best"]["offloaded_checkpoints"] and result["best"]["tiled_mlp"]
+    assert '{"offload": true}' in launch.trainer_arguments(result["best"], result, "ds_config.json")

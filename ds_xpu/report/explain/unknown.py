@@ -31,6 +31,7 @@ _TRY_THE_CPU = fix(
     "if not, run ds_xpu_report --selftest:",
     "DS_XPU_HOST_DEVICES=2 deepspeed train.py",
 )
+_LINES_OF_A_LIST = 5
 _READ_ON = "Read the lines around it, in the output of the rank that stopped first."
 
 
@@ -61,9 +62,11 @@ def unexplained_error(found: Scan) -> Sighting | None:
 
 
 def _is_known(error: Error, found: Scan) -> bool:
-    """Whether a signature fits its words, or a line of its traceback."""
+    """Whether a signature fits its words, a line of its traceback, or a list that it opens."""
     named = (seen for seen in found.sightings.values() if not seen.signature.vague)
-    if any(seen.status == "fail" and seen.line in error.traceback for seen in named):
+    listed = range(error.line, error.line + _LINES_OF_A_LIST * error.text.rstrip().endswith(b":"))
+    lines = (seen.line for seen in named if seen.status == "fail")
+    if any(line in error.traceback or line in listed for line in lines):
         return True
     block = Block(error.text)
     return any(sighting(each, block) for each in signatures() if each.status == "fail")

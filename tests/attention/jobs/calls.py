@@ -207,6 +207,16 @@ def what_only_torch_serves():
             sdpa(*wrong)
 
 
+def under_a_dispatch_mode():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    tensors = inputs()
+    with routes() as taken, FlopCounterMode(display=False):
+        found = truth.both_passes(tensors, {})
+    truth.check(found, tensors, {})
+    assert len(taken) == 1
+
+
 def transformers_packing():
     import transformers
 

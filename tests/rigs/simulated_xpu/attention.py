@@ -68,8 +68,16 @@ def _flash_backward(grad, query, key, value, output, log_sums, *more, scale=None
 
 
 def install(library):
-    for key in ("XPU", "AutogradXPU"):
-        library.impl("scaled_dot_product_attention", _attention, key)
+    name = "scaled_dot_product_attention"
+    stock = torch.library.get_kernel(f"aten::{name}", "CPU")
+
+    def on_any_device(keys, query, *arguments, **options):
+        if query.is_xpu:
+            return _attention(query, *arguments, **options)
+        return stock.call_boxed(keys, query, *arguments, **options)
+
+    # For every device, as in torch's XPU build. ds_xpu's own kernel takes the XPU's keys.
+    library.impl(name, on_any_device, "CompositeImplicitAutograd", with_keyset=True)
     # Forward-mode autograd asks for zeros without memory, which the fallback cannot lend.
     library.impl("_efficientzerotensor", torch.zeros, "XPU")
     library.impl("_fused_sdp_choice", choose, "XPU")
