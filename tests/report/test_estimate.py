@@ -16,7 +16,9 @@ BF16_SWITCHES = ["enabled", "bf16_master_weights_and_grads", "bf16_optimizer_sta
 BF16_MASTERS = {"bf16": dict.fromkeys(BF16_SWITCHES, True)}
 EIGHT_BIT = {"optimizer": {"type": "AdamW8bit", "params": {"lr": 1e-3}}}
 LION = {"optimizer": {"type": "Lion", "params": {"lr": 1e-4}}}
-INT8 = {"zero_quantized_nontrainable_weights": True, "stage3_allgather_sequential": True}
+INT8 = {"zero_quantized_nontrainable_weights": True}
+LORA = {"lora_rank": 8, "checkpointing": True}
+STREAMED = {"ds_xpu": {"frozen_bytes_on_card": 100_000, "mlp_tile_tokens": 32}}
 pytestmark = pytest.mark.filterwarnings("ignore:.*_checkpointing.* is deprecated")
 
 
@@ -59,7 +61,11 @@ FEATURES = {
     **{f"8-bit-{stage}": case("gpt2", stage, top=EIGHT_BIT) for stage in (0, 3)},
     **{f"lion-0-{on}": case("gpt2", 0, top=LION, fused=on) for on in (True, False)},
     "leanest": case("gpt2", 2, top=BF16_MASTERS | EIGHT_BIT, checkpointing=True),
-    "int8-base": case("qwen2", 3, INT8, lora_rank=8, int8_base=True, checkpointing=True),
+    **{
+        f"{base}-base": case("qwen2", 3, INT8, {"ds_xpu": {"frozen_base": base}}, **LORA)
+        for base in ("int8", "nf4")
+    },
+    "streamed-base": case("qwen2", 3, {"offload_param": CPU}, STREAMED, **LORA),
     "accumulating-stock": case("gpt2", 2, top=ACCUMULATING, fused=False),
     "offload-all": case("gpt2", 3, {"offload_optimizer": CPU, "offload_param": CPU}),
     "overlap": case("gpt2", 2, {"overlap_comm": True, "reduce_bucket_size": 300_000}),

@@ -243,7 +243,7 @@ def test_the_command_plans_for_this_machine_and_config_agrees(
     given = HfArgumentParser(TrainingArguments).parse_args(plan["trainer_arguments"])
     assert (given.deepspeed, given.bf16) == (str(output), True)
 
-    script = ["--seq-len", 64, "--gpus", 2, *["--checkpointing"] * given.gradient_checkpointing]
+    script = ["--seq-len", 64, "--gpus", 2, *["--checkpointing"] * given.activation_checkpointing]
     status, verdict = run_json("config", output, "--model", small, *script)
     assert (status, verdict["peak_bytes"]) == (0, plan["peak_bytes"])
 
@@ -261,7 +261,7 @@ def test_when_nothing_fits_it_draws_why_and_writes_nothing(small, tmp_path, caps
 def trainable(result, model, seq_len):
     from ds_xpu.planner.config.trainer import fill_auto
 
-    keys = ("checkpointing", "lora_rank", "int8_base", "nf4_base")
+    keys = ("checkpointing", "offloaded_checkpoints", "lora_rank")
     switches = {key: result["best"][key] for key in keys}
     return {"model": model, "config": fill_auto(result["config"]), "seq_len": seq_len, **switches}
 

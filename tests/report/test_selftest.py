@@ -14,7 +14,9 @@ from tests.rigs import launch
 
 
 @pytest.mark.slow
-def test_selftest_runs_every_gpu_kernel_and_an_all_reduce(monkeypatch, run_json):
+def test_selftest_runs_every_gpu_kernel_and_an_all_reduce(monkeypatch, run_json, tmp_path):
+    # The simulated rates must not become this machine's, which other jobs would read.
+    monkeypatch.setattr(measured, "_path", lambda: tmp_path / "rates.json")
     ranks = launch.usable_ranks("xpu", 2)
     for name, value in launch.environment("xpu", ranks).items():
         monkeypatch.setenv(name, value)
@@ -31,6 +33,7 @@ def test_selftest_runs_every_gpu_kernel_and_an_all_reduce(monkeypatch, run_json)
     assert checks["selftest.sharding"]["status"] == ("ok" if ranks > 1 else "skip")
     assert len(document["all_reduce"]) == (3 if ranks > 1 else 0)
     rates = measured.load()
+    assert ranks == 1 or 0 <= rates.pop("mirrored") <= 1
     assert rates.keys() == {"matmul", "host", *["link"] * (ranks > 1)} and min(rates.values()) > 0
     assert f"{rates['matmul']:.3g} TFLOPS" in checks["selftest.rates"]["summary"]
 

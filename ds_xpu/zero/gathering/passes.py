@@ -94,7 +94,8 @@ class Passes:
     def is_inside_a_layer(self, site: Site) -> bool:
         """Whether another module's frame, or the backward pass, holds what this one looks up."""
         if not self._stack:
-            return all(block in self._active for block in site.blocks)
+            in_backward = torch._C._current_graph_task_id() != -1 and bool(self._active)
+            return in_backward and all(block in self._active for block in site.blocks)
         top, frame = self._stack[-1]
         return top is not site and not frame.site.is_outer
 

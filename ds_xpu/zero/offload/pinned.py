@@ -61,13 +61,14 @@ def check_fits(engine: Any, route: Route) -> None:
     held = (getattr(param, "ds_tensor", param) for param in params)
     there = sum(each.nbytes for each in held if each.is_cpu)
     # With several cards visible, a driver may mirror their memory in the RAM.
-    mirrored = (
-        measured.load().get("mirrored", 0) * get_accelerator().total_memory() * (on_this_node > 1)
-    )
+    mirrored = measured.load().get("mirrored", 0) * (on_this_node > 1)
 
     def needed(settings: Settings) -> float:
         state = State(model, settings)
-        return (state.offloaded() - min(there, state.weights_on_host) + mirrored) * on_this_node
+        on_card = sum(part.size for part in state.parts() if not part.offloaded_to)
+        to_come = max(on_card - get_accelerator().memory_allocated(), 0) if mirrored else 0
+        on_host = state.offloaded() - min(there, state.weights_on_host)
+        return (on_host + mirrored * to_come) * on_this_node
 
     asked, free = needed(settings), ram.available()
     # Also so that no rank allocates before every rank has looked.

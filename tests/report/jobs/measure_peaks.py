@@ -1,51 +1,24 @@
 """Trains each case of a JSON file for a few steps, and reports the device's peak memory.
 
 A case has a `model` (the path of a config.json), a DeepSpeed `config` without "auto", a `seq_len`,
-and perhaps `checkpointing`, `lora_rank`, `int8_base`, `nf4_base`, `fused` and `room`, in bytes.
+and perhaps `checkpointing`, `offloaded_checkpoints`, `lora_rank`, `fused` and `room`, in bytes.
 """
 
 import gc
 import json
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import deepspeed
-import safetensors.torch
 import torch
 import transformers
 from deepspeed.accelerator import get_accelerator
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from tests.rigs.collectives import through_the_host
 from tests.rigs.worker import run_scenarios
-
-
-def freeze_matrix(module, name, parameter):
-    if parameter.dim() > 1:
-        parameter.requires_grad_(False)
-
-
-def loaded_in_nf4(model):
-    quantization = transformers.BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=model.dtype,
-    )
-    folder = Path(f"base-{os.environ['RANK']}")
-    model.config.save_pretrained(folder)
-    safetensors.torch.save_model(model, folder / "model.safetensors")
-    place = {"": get_accelerator().current_device_name()}
-    return (
-        type(model)
-        .from_pretrained(
-            folder, dtype=model.dtype, quantization_config=quantization, device_map=place
-        )
-        .train()
-    )
 
 
 def build(case):
@@ -55,16 +28,11 @@ def build(case):
     config = case["config"]
     dtype = torch.bfloat16 if config.get("bf16", {}).get("enabled") else torch.float32
     # As Trainer does at stage 3, so that no device ever holds the whole model.
-    with ExitStack() as loading:
-        if config["zero_optimization"]["stage"] == 3:
-            loading.enter_context(deepspeed.zero.Init(config_dict_or_path=config))
-        if case.get("int8_base"):
-            loading.enter_context(register_module_parameter_registration_hook(freeze_matrix))
+    partitions = config["zero_optimization"]["stage"] == 3
+    with deepspeed.zero.Init(config_dict_or_path=config) if partitions else nullcontext():
         model = auto.from_config(settings, dtype=dtype)
-    if case.get("nf4_base"):
-        model = loaded_in_nf4(model)
     if case.get("checkpointing"):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable(offload=case.get("offloaded_checkpoints", False))
     if rank := case.get("lora_rank"):
         import peft
 
