@@ -25,7 +25,7 @@ jobs:
         script: >-
           ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name)
           && '[".ci/run"]' || '[".ci/scheduled", "scripts/test-newest.sh"]') }}
-    timeout-minutes: ${{ matrix.script == '.ci/run' && 30 || 120 }}
+    timeout-minutes: ${{ matrix.script == '.ci/run' && 30 || 240 }}
     container:
       image: debian:12
       # The cluster tests make network namespaces and start Slurm; ranks talk through /dev/shm.

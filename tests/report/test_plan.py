@@ -318,3 +318,13 @@ def test_32768_tokens_take_offloaded_checkpoints_and_tiles(llama_8b):
     result = planned(llama_8b, device("b580"), 32768, host_gib=62, data="given")
     assert result["best"]["offloaded_checkpoints"] and result["best"]["tiled_mlp"]
     assert '{"offload": true}' in launch.trainer_arguments(result["best"], result, "ds_config.json")
+
+
+def test_a_driver_that_mirrors_the_cards_memory_is_charged_for_it(llama):
+    def host_and_peak(mirrored):
+        card = device("b60")._replace(rates=device("b60").rates._replace(mirrored=mirrored))
+        best = planned(llama, card, gpus=2, host_gib=128)["best"]
+        return best["host_bytes"], best["peak_bytes"]
+
+    (without, peak), (with_it, _) = host_and_peak(0), host_and_peak(1)
+    assert with_it - without == 2 * peak

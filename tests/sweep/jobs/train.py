@@ -30,6 +30,8 @@ from transformers.integrations import HfDeepSpeedConfig  # noqa: E402
 from tests.sweep import adapters, architectures  # noqa: E402
 
 STEPS, LR, TOLERANCE, SECONDS_FOR_A_MODEL = 2, 0.01, 2e-3, 240
+# With these settings Adam's update grows with the gradient, and has no memory.
+ADAM = {"lr": LR, "betas": (0.0, 0.0), "eps": 1.0, "weight_decay": 0.0}
 # A tiny model then behaves as a large one does: every block is released after each use.
 RELEASING = {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}
 OFFLOADS = {key: {"device": "cpu"} for key in ("offload_optimizer", "offload_param")}
@@ -46,6 +48,7 @@ def plain_weights(subject, checkpoints, nudged=False):
     """`nudged` moves each weight by a rounding's worth before the last step."""
     model = subject.copy(checkpoints)
     trained = [param for param in model.parameters() if param.requires_grad]
+    optimizer = torch.optim.AdamW(trained, **ADAM)
     for step in range(STEPS):
         model.zero_grad()
         for param in trained if nudged and step else ():
@@ -57,7 +60,8 @@ def plain_weights(subject, checkpoints, nudged=False):
         for param, grad in zip(
             trained, flat.cpu().split([p.numel() for p in trained]), strict=True
         ):
-            param.data -= LR * (grad / (grad.abs() + 1)).view(param.shape)
+            param.grad = grad.view(param.shape)
+        optimizer.step()
     return dict(model.named_parameters())
 
 
@@ -86,12 +90,10 @@ def loaded(model, config):
 
 
 def engine_weights(subject, checkpoints, way):
-    # With these settings Adam's update grows with the gradient, and has no memory.
-    adam = {"lr": LR, "betas": [0.0, 0.0], "eps": 1.0, "weight_decay": 0.0, "torch_adam": True}
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,
-        "optimizer": {"type": "AdamW", "params": adam},
+        "optimizer": {"type": "AdamW", "params": ADAM | {"torch_adam": True}},
         "zero_optimization": WAYS[way] | {"reduce_bucket_size": 30_000},
         "zero_force_ds_cpu_optimizer": False,
     }
