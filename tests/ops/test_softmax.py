@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_xpu.ops.attention.softmax import Dropout, Scores, gain, softmax
+from ds_xpu.ops.core.checks import FLOAT_NAMES
 from tests.rigs.ops import DEVICE, FLOATS, randn, seeded
 
 
@@ -19,8 +20,11 @@ def test_matches_autograd(running, keys, dtype, rate):
     )
     spans = spans_of((16, keys + 16), (19, keys + 13), (0, 0))
     dropout = Dropout(rate, spans[0, 1].clone(), 2**32 - 2, 11) if rate else None
+    scores = Scores(values, 3.0, spans, 16, bias[:, :1], dropout)
     with running("softmax_backward"):
-        found = softmax(Scores(values, 3.0, spans, 16, bias[:, :1], dropout), dtype, upstream)
+        found = softmax(scores, dtype, upstream)
+    with running(f"softmax_{FLOAT_NAMES[dtype]}"):
+        found += softmax(scores, dtype)
 
     logits = (values * 3 + bias[:, :1]).cpu().double().requires_grad_()
     weights = torch.zeros_like(logits)
@@ -30,7 +34,8 @@ def test_matches_autograd(running, keys, dtype, rate):
     )
     weights = weights * dropout.kept(values.shape, 16).cpu() if dropout else weights
     weights.backward(upstream.cpu().double())
-    for ours, truth in zip(found, (weights * gain(dtype), logits.grad), strict=True):
+    truths = weights * gain(dtype), logits.grad, weights * gain(dtype)
+    for ours, truth in zip(found, truths, strict=True):
         tolerance = max(torch.finfo(dtype).eps, 2e-5)
         torch.testing.assert_close(ours.cpu().double(), truth, rtol=tolerance, atol=2e-6)
 
