@@ -31,6 +31,7 @@ class Subject:
         for seeder in (torch.manual_seed, numpy.random.seed, random.seed):
             seeder(seed)
         inputs = {k: v.to(device) if torch.is_tensor(v) else v for k, v in self.inputs().items()}
+        torch.manual_seed(seed)  # so that dropout draws alike on the CPU and on an XPU
         terms = []
         for output in _tensors(call(**inputs)):
             if output.requires_grad and output.numel():
