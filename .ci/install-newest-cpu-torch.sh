@@ -9,5 +9,5 @@ target=$PWD/.tools/torch-newest-cpu
 pinned=$(sed -n 's/^TORCH_VERSION=//p' scripts/install.sh)
 micromamba create -y -q -p "$target/conda" -c conda-forge "pytorch>$pinned=cpu*" numpy
 "$target/conda/bin/python" -m venv --system-site-packages "$target/venv"
-"$target/venv/bin/pip" install -q --editable '.[host,transformers]' peft hypothesis expecttest \
+"$target/venv/bin/pip" install -q --editable '.[host,transformers,lightning]' peft hypothesis expecttest \
   pytest-timeout pytest-xdist
