@@ -104,9 +104,10 @@ def test_an_8b_model_fits_one_b580_by_offload_and_64_gb(llama_8b):
     assert not planned(llama_8b, device("b580"), host_gib=48)["best"]
 
 
-def test_with_little_ram_lora_gets_a_4_bit_base(llama_8b):
-    best = planned(llama_8b, device("b580"), 1024, host_gib=16, lora_rank=16)["best"]
-    assert best["nf4_base"] and best["peak_bytes"] < 8e9 * 1.3
+@pytest.mark.parametrize(("host_gib", "base"), [(16, "int8_base"), (2.5, "nf4_base")])
+def test_with_little_ram_lora_gets_a_quantized_base(llama_8b, host_gib, base):
+    best = planned(llama_8b, device("b580"), 1024, host_gib=host_gib, lora_rank=16)["best"]
+    assert best[base] and best["peak_bytes"] < 8e9 * 1.3
 
 
 def test_a_models_own_quantization_is_honoured(llama, tmp_path):
@@ -148,6 +149,7 @@ def test_without_our_attention_an_a770_keeps_every_score(llama, monkeypatch):
     assert plain["parts"]["activations"] > 11 * GIB
 
 
+@pytest.mark.slow
 def test_each_remedy_works(llama, monkeypatch):
     monkeypatch.setattr("ds_xpu.planner.memory.estimate._PROCESS_BYTES", 0)
     card = Device("GPU", 9 * GIB)

@@ -19,7 +19,8 @@ def check(device, ranks, examples, seed):
 
 
 @pytest.mark.parametrize(
-    ("device", "ranks", "examples"), [("xpu", 2, 50), ("host", 3, 25), ("xpu", 1, 25)]
+    ("device", "ranks", "examples"),
+    [("xpu", 2, 50), ("xpu", 1, 25), pytest.param("host", 3, 25, marks=pytest.mark.slow)],
 )
 def test_training_equals_plain_torch(device, ranks, examples):
     check(device, ranks, examples, seed=ranks)

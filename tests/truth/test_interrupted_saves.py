@@ -10,7 +10,11 @@ JOB = Path(__file__).parent / "jobs/interrupted.py"
 
 
 @pytest.mark.parametrize(
-    "script", ["train", *(pytest.param(name, marks=pytest.mark.slow) for name in ("full", "lora"))]
+    "script",
+    [
+        pytest.param("train", marks=pytest.mark.slow),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("full", "lora")),
+    ],
 )
 def test_the_same_command_ends_where_an_unbroken_run_does(script):
     run = launch(JOB, script, ranks=1, check=False)

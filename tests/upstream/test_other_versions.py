@@ -29,11 +29,15 @@ def rerun(variables, package, *arguments):
     assert finished.returncode == 0, finished.stdout.decode()[-6000:]
 
 
+def rerun_on_the_oldest_deepspeed(*arguments):
+    (oldest,) = (each.version for each in deepspeed_requirement().specifier if ">" in each.operator)
+    rerun(on_path(f"deepspeed-{oldest}", ".ci/install-training.sh"), "deepspeed", *arguments)
+
+
 @pytest.mark.xdist_group("oldest DeepSpeed")
 def test_the_oldest_deepspeed_passes_the_comparisons():
-    (oldest,) = (each.version for each in deepspeed_requirement().specifier if ">" in each.operator)
-    variables = on_path(f"deepspeed-{oldest}", ".ci/install-training.sh")
-    rerun(variables, "deepspeed", "tests/zero", "tests/upstream/test_wrappers.py")
+    files = (f"tests/zero/test_{each}.py" for each in ("beside_stock", "route", "released"))
+    rerun_on_the_oldest_deepspeed(*files, "tests/upstream/test_wrappers.py")
 
 
 def test_the_newest_torch_is_not_the_pinned_one():

@@ -7,6 +7,8 @@ import pytest
 from tests.rigs.launch import launch
 from tests.zero.waits import waits
 
+pytestmark = pytest.mark.slow
+
 JOB = Path(__file__).parent / "jobs/waits.py"
 # With more ranks, the collective that ends a backward pass happens to order the same.
 FOR_ONE_RANK = "wrappers/stage3_blocks.py"

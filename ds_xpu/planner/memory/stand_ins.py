@@ -153,6 +153,13 @@ class OffloadedCheckpoints:
         return torch.empty_like(self._on_its_way)
 
 
+def in_two_tiles(tiled: Any, tokens: int, x: torch.Tensor) -> torch.Tensor:
+    """A tiled MLP. Further tiles would only repeat the second, so their results are just made."""
+    flat = x.reshape(1, -1, x.size(-1))
+    ours, others = flat[:, : 2 * tokens], flat[:, 2 * tokens :]
+    return torch.cat([tiled(ours), others.clone()], 1).view_as(x)
+
+
 def add_lora(model: Any, rank: int, trains_embeddings: bool) -> None:
     """PEFT decides what "all-linear" covers, which in a mixture includes every expert."""
     if not find_spec("peft"):

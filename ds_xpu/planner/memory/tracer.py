@@ -64,7 +64,7 @@ class Tracer:
             trainable,
             self._moments,
             device.largest,
-            device.flops + products * in_the_loss,
+            device.flops + products * in_the_loss + self._flops_of_further_tiles(work),
             cache(self._blocks),
             delicate=sum(each.numel() for each in ends if not each.requires_grad),
             offloaded_checkpoints=offloaded.bytes_on_host,
@@ -83,8 +83,17 @@ class Tracer:
         if work.mlp_tile_tokens:
             tiled_mlp.tile(model, work.mlp_tile_tokens)
             for each in tiled_mlp.mlps_of(model):
+                each.forward = partial(stand_ins.in_two_tiles, each.forward, work.mlp_tile_tokens)
                 undo.callback(delattr, each, "forward")
         return offloaded
+
+    def _flops_of_further_tiles(self, work: Workload) -> int:
+        if not work.mlp_tile_tokens:
+            return 0
+        tokens = max(work.seq_len * work.micro_batch - 2 * work.mlp_tile_tokens, 0)
+        weights = (each for mlp in tiled_mlp.mlps_of(self._model) for each in mlp.parameters())
+        products = 3 + work.checkpointing  # the forward passes, and the input's gradient
+        return sum(2 * tokens * each.numel() * (products + each.requires_grad) for each in weights)
 
     def _blocks(self, most_live: int) -> list[list[int]]:
         found = find_blocks(self._model, most_live, torch.Tensor.numel)
