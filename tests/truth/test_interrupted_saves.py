@@ -9,13 +9,8 @@ from tests.rigs.launch import launch
 JOB = Path(__file__).parent / "jobs/interrupted.py"
 
 
-@pytest.mark.parametrize(
-    "script",
-    [
-        pytest.param("train", marks=pytest.mark.slow),
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("full", "lora")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["train", "full", "lora"])
 def test_the_same_command_ends_where_an_unbroken_run_does(script):
     run = launch(JOB, script, ranks=1, check=False)
     (unbroken,), (killed,) = run.scenario("unbroken"), run.scenario("killed")
