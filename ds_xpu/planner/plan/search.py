@@ -46,7 +46,9 @@ def options(request: Request, model: Model, only_frugal: bool = False) -> list[O
     ways = _ways_to_checkpoint(request, model, request.micro_batch)
     # Liger's loss is not always the leaner: a wide head's gradient can outweigh the logits.
     losses = sorted({False, model.has_liger and (request.job.liger or not request.job.data)})
-    passes = [way | {"liger": on} for way in ways[-1 if only_frugal else 0 :] for on in losses]
+    if only_frugal and len(ways) > 1:  # the leanest for the host, and for the card
+        ways = [ways[1], *ways[2:][-1:]]
+    passes = [way | {"liger": on} for way in ways for on in losses]
     choices = all_choices(request, passes)
     if model.stored_bits:  # ZeRO-3 cannot partition another library's codes
         choices = [each for each in choices if each.stage < 3]
